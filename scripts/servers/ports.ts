@@ -29,7 +29,11 @@ export const retryPortRace = async <A>(start: () => Promise<A>): Promise<A> => {
     try {
       return await start()
     } catch (error) {
-      if (attempt === 5 || !/address (already )?in use|eaddrinuse/i.test(String(error))) throw error
+      if (
+        attempt === 5 ||
+        !/address (already )?in use|eaddrinuse|could not bind to distribution port/i.test(String(error))
+      )
+        throw error
     }
   }
 }

@@ -1,8 +1,9 @@
 import { writeFile } from "node:fs/promises"
 import { join } from "node:path"
+import { Redis } from "ioredis"
 import { environment, locate, type Package } from "./install.js"
 import { host } from "./ports.js"
-import { type Server, startServer } from "./server.js"
+import { type Server, startServer, waitUntil } from "./server.js"
 
 const redis: Package = {
   program: "redis-server",
@@ -37,4 +38,31 @@ export const startRedis = ({ args = [], appendOnly = false }: RedisOptions = {})
     args,
     ['save ""', ...(appendOnly ? ["appendonly yes", "appendfsync always"] : [])],
     /Ready to accept connections/
+  )
+
+/** Lends `use` a connection to each server, and closes them after it. */
+export const withClients = async <A>(
+  servers: ReadonlyArray<Server>,
+  use: (clients: ReadonlyArray<Redis>) => Promise<A>
+): Promise<A> => {
+  const clients = servers.map(({ url }) => new Redis(url, { enableReadyCheck: false, retryStrategy: () => null }))
+  try {
+    return await use(clients)
+  } finally {
+    for (const client of clients) client.disconnect()
+  }
+}
+
+/** Waits until every server's reply to `command` passes `check`. */
+export const waitForAll = (
+  what: string,
+  servers: ReadonlyArray<Server>,
+  [command, ...args]: readonly [string, ...Array<string>],
+  check: (reply: string) => boolean
+): Promise<void> =>
+  withClients(servers, (clients) =>
+    waitUntil(what, async () => {
+      const replies = await Promise.all(clients.map((client) => client.call(command, ...args)))
+      return replies.map(String).every(check)
+    })
   )

@@ -6,11 +6,12 @@ import { tmpdir } from "node:os"
 import { join } from "node:path"
 import { setTimeout as sleep } from "node:timers/promises"
 import { killTree } from "./killTree.js"
-import { freePort, retryPortRace } from "./ports.js"
+import { freePort, host, retryPortRace } from "./ports.js"
 
 /** A throwaway server on 127.0.0.1. It also stops when this process ends, however that happens. */
 export interface Server {
   readonly url: string
+  readonly host: string
   readonly port: number
   /** Ends the server and removes its data. Safe to call twice. */
   readonly stop: () => Promise<void>
@@ -113,7 +114,7 @@ export const startServer = (
     try {
       const description = await prepare({ port, folder })
       await launch(description)
-      return { url: description.url, port, stop, kill, restart: () => kill().then(() => launch(description)) }
+      return { url: description.url, host, port, stop, kill, restart: () => kill().then(() => launch(description)) }
     } catch (error) {
       await stop()
       throw error

@@ -1,0 +1,73 @@
+import { writeFile } from "node:fs/promises"
+import { delimiter, dirname, join } from "node:path"
+import { environment, expand, locate, type Package } from "./install.js"
+import { freePort, host } from "./ports.js"
+import { type Server, startGroup, startServer } from "./server.js"
+
+const rabbitMq: Package = {
+  program: "rabbitmq-server",
+  names: {
+    apt: "rabbitmq-server",
+    conda: "rabbitmq-server",
+    dnf: "rabbitmq-server",
+    apk: "rabbitmq-server",
+    brew: "rabbitmq"
+  },
+  // The script in /usr/sbin is a wrapper that insists on the system's user and folders.
+  folders: ["/usr/lib/rabbitmq/bin", "/lib/rabbitmq/sbin"]
+}
+
+// Debian's erl script has /usr/lib/erlang built in. This one takes its place for an unpacked Erlang.
+const erlScript = '#!/bin/sh\nEMU=beam PROGNAME=erl exec "$BINDIR/erlexec" "$@"\n'
+
+/** Starts RabbitMQ, whose `guest` user may do anything. */
+export const startRabbitMq = async (): Promise<Server> => {
+  const program = await locate(rabbitMq)
+  const [unpacked] = program.prefix === undefined ? [] : expand(join(program.prefix, "usr/lib/erlang/erts-*/bin"))
+  const base = environment(program)
+
+  return startGroup(async (own) => {
+    // Left to itself, Erlang starts an epmd that listens on every interface and outlives it.
+    const epmd = await own(
+      startServer("epmd", async ({ port }) => ({
+        url: `tcp://${host}:${port}`,
+        command: join(unpacked ?? "", "epmd"),
+        args: ["-d", "-address", host, "-port", String(port)],
+        env: base,
+        ready: /entering the main select/
+      }))
+    )
+    return own(
+      startServer("rabbitmq", async ({ port, folder }) => {
+        await writeFile(join(folder, "rabbitmq.conf"), `listeners.tcp.1 = ${host}:${port}\n`)
+        if (unpacked !== undefined) await writeFile(join(folder, "erl"), erlScript, { mode: 0o755 })
+        const env = {
+          ...base,
+          ...(unpacked !== undefined && {
+            PATH: [folder, base["PATH"]].join(delimiter),
+            ROOTDIR: dirname(dirname(unpacked)),
+            BINDIR: unpacked
+          }),
+          HOME: folder,
+          ERL_EPMD_ADDRESS: host,
+          ERL_EPMD_PORT: String(epmd.port),
+          RABBITMQ_NODENAME: "rabbit@localhost",
+          RABBITMQ_DIST_PORT: String(await freePort()),
+          RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS: "+fnu -start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
+          RABBITMQ_SCHEDULER_BIND_TYPE: "u",
+          RABBITMQ_LOGS: "-",
+          // Each of these defaults to the system's own RabbitMQ.
+          RABBITMQ_CONFIG_FILE: join(folder, "rabbitmq.conf"),
+          RABBITMQ_CONFIG_FILES: join(folder, "conf.d"),
+          RABBITMQ_CONF_ENV_FILE: join(folder, "rabbitmq-env.conf"),
+          RABBITMQ_ADVANCED_CONFIG_FILE: join(folder, "advanced.config"),
+          RABBITMQ_ENABLED_PLUGINS_FILE: join(folder, "enabled_plugins"),
+          RABBITMQ_MNESIA_BASE: join(folder, "data"),
+          RABBITMQ_LOG_BASE: join(folder, "log")
+        }
+        const url = `amqp://guest:guest@${host}:${port}`
+        return { url, command: program.path, args: [], env, ready: /Server startup complete/ }
+      })
+    )
+  })
+}
