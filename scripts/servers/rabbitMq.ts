@@ -32,7 +32,7 @@ export const startRabbitMq = async (): Promise<Server> => {
       startServer("epmd", async ({ port }) => ({
         url: `tcp://${host}:${port}`,
         command: join(unpacked ?? "", "epmd"),
-        args: ["-d", "-address", host, "-port", String(port)],
+        args: ["-d", "-d", "-address", host, "-port", String(port)],
         env: base,
         ready: /entering the main select/
       }))
