@@ -51,6 +51,11 @@ export const outcomeOfError = (error: unknown): Unsendable | Unavailable =>
     ? error
     : new Unavailable({ message: error instanceof Error ? error.message : String(error), cause: error })
 
+// Named by its key, so that this file loads no SQL. A Layer built during a transaction must not keep it.
+const TransactionConnection = Context.GenericTag<"TransactionConnection", unknown>(
+  "@effect/sql/SqlClient/TransactionConnection"
+)
+
 /**
  * A `Publisher` from a function that sends one message and succeeds once the broker has confirmed it. Fail with
  * `Unsendable` to blame the message; any other failure or defect counts as `Unavailable`.
@@ -73,6 +78,6 @@ export const layerPublisher = <E, R>(
               { onSuccess: (): Outcome => "confirmed", onFailure: (cause) => outcomeOfError(Cause.squash(cause)) }
             ),
           { concurrency: "unbounded" }
-        ).pipe(Effect.provide(context))
+        ).pipe(Effect.provide(Context.omit(TransactionConnection)(context) as typeof context))
     }))
   )

@@ -1,0 +1,93 @@
+// The relay's rate against the size of its backlog, with default settings and a publisher that does nothing.
+// Usage: npx tsx bench/outbox/backlog.ts [rounds] [filter]
+import { PgClient } from "@effect/sql-pg"
+import { Deferred, Effect, Layer, Logger, LogLevel, Redacted } from "effect"
+import * as Outbox from "effect-idempotency/outbox"
+import { cpus, loadavg } from "node:os"
+import { startPostgres } from "../../scripts/servers/index.js"
+
+const rounds = Number(process.argv[2] ?? 3)
+const filter = process.argv[3] ?? ""
+const sizes = [100_000, 1_000_000]
+
+/** `key` is SQL for the ordering key of row `n` of `size`. Nothing of the key "stuck" can be sent. */
+const shapes = [
+  { name: "no keys", key: () => "NULL" },
+  { name: "a key each", key: () => "'order-' || n" },
+  { name: "1,000 keys", key: () => "'account-' || n % 1000" },
+  { name: "stuck key: every second row", key: () => "CASE WHEN n % 2 = 1 THEN 'stuck' END" },
+  { name: "stuck key: the first half", key: (size: number) => `CASE WHEN n <= ${size / 2} THEN 'stuck' END` }
+].filter(({ name }) => name.includes(filter))
+
+/** Fills a new table, which has no statistics, and gives the number of messages that can be sent. */
+const fill = (size: number, key: string) =>
+  Effect.gen(function* () {
+    const sql = yield* PgClient.PgClient
+    yield* sql.unsafe("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+    yield* sql.unsafe(Outbox.migrationSql())
+    yield* sql.unsafe(`
+      INSERT INTO idempotency_outbox (id, topic, source, ordering_key, payload)
+      SELECT gen_random_uuid(), 'orders', 'shop', ${key}, json_build_object('orderId', n, 'amount', 1999)
+      FROM generate_series(1, ${size}) AS n`)
+    const rows = yield* sql`SELECT count(*) FROM idempotency_outbox WHERE ordering_key IS DISTINCT FROM 'stuck'`.values
+    yield* sql`CHECKPOINT`
+    return Number(rows[0]?.[0])
+  })
+
+/** Messages per second, from the relay's start until the last one is confirmed and deleted. */
+const drain = (expected: number) =>
+  Effect.gen(function* () {
+    const done = yield* Deferred.make<void>()
+    const refusal = new Outbox.Unsendable({ message: "stuck" })
+    let sent = 0
+    const publisher = Layer.succeed(Outbox.Publisher, {
+      publish: (messages) =>
+        Effect.sync(() =>
+          messages.map(({ orderingKey }) => {
+            if (orderingKey === "stuck") return refusal
+            if (++sent === expected) Deferred.unsafeDone(done, Effect.void)
+            return "confirmed"
+          })
+        )
+    })
+    const started = performance.now()
+    yield* Effect.provide(Deferred.await(done), Layer.provide(Outbox.layerRelay(), [publisher, Outbox.layer()]))
+    const seconds = (performance.now() - started) / 1000
+    const sql = yield* PgClient.PgClient
+    const left = yield* sql`SELECT 1 FROM idempotency_outbox WHERE ordering_key IS DISTINCT FROM 'stuck' LIMIT 1`
+    if (sent !== expected || left.length > 0) throw new Error(`Sent ${sent} of ${expected}, or some were left`)
+    return expected / seconds
+  })
+
+const median = (rates: ReadonlyArray<number>): number => rates.toSorted((a, b) => a - b)[rates.length >> 1] ?? NaN
+const whole = (rate: number): string => Math.round(rate).toLocaleString("en")
+const summary = (rates: ReadonlyArray<number>): string =>
+  `${whole(median(rates))} (${whole(Math.min(...rates))} to ${whole(Math.max(...rates))})`
+
+const main = Effect.gen(function* () {
+  yield* Effect.flatMap(fill(100_000, "NULL"), drain) // Warms the JIT.
+  const table: Record<string, Record<string, string>> = {}
+  for (const { key, name } of shapes) {
+    const rates = sizes.map((): Array<number> => [])
+    for (let round = 1; round <= rounds; round++) {
+      for (const [index, size] of sizes.entries()) {
+        const rate = yield* Effect.flatMap(fill(size, key(size)), drain)
+        rates[index]?.push(rate)
+        console.error(`${name}, ${whole(size)} rows, round ${round}: ${whole(rate)}/s, load ${loadavg()[0]}`)
+      }
+    }
+    const [small = [], large = []] = rates
+    const ratio = (median(large) / median(small)).toFixed(2)
+    table[name] = { "100,000 rows": summary(small), "1,000,000 rows": summary(large), ratio }
+  }
+  console.log(`Messages per second: median (range) of ${rounds} rounds, on ${cpus().length} x ${cpus()[0]?.model}`)
+  console.table(table)
+})
+
+const postgres = await startPostgres()
+try {
+  const client = PgClient.layer({ url: Redacted.make(postgres.url) })
+  await main.pipe(Effect.provide(client), Logger.withMinimumLogLevel(LogLevel.Error), Effect.runPromise)
+} finally {
+  await postgres.stop()
+}

@@ -1,0 +1,130 @@
+import * as Effect from "effect/Effect"
+import * as Option from "effect/Option"
+import * as ParseResult from "effect/ParseResult"
+import type * as Schema from "effect/Schema"
+import type * as Tracer from "effect/Tracer"
+import { v7 as uuidV7 } from "uuid"
+import type { Envelope, Metadata } from "../Envelope.js"
+import { InvalidMessage } from "./errors.js"
+
+/** A message to enqueue. Each text field is 1 to 1,024 bytes. */
+export interface Message<Payload> extends Metadata {
+  /** Where the message goes: a queue, a subject or a routing key. */
+  readonly topic: string
+  /** What the message says. */
+  readonly payload: Payload
+  /** Default: a fresh UUIDv7. Consumers drop a message whose `source` and `id` they have seen. */
+  readonly id?: string | undefined
+}
+
+/** What encoding needs from the outbox's options. */
+export interface Encoding {
+  readonly source: string | undefined
+  readonly maxPayloadBytes: number
+}
+
+/** The envelopes of one call, and their rows as JSON arrays, one for each statement. */
+export interface Prepared<Payload> {
+  readonly envelopes: ReadonlyArray<Envelope<Payload>>
+  readonly chunks: ReadonlyArray<string>
+}
+
+const optionalFields = ["source", "orderingKey", "correlationId", "causationId", "traceparent"] as const
+const maxFieldBytes = 1024
+const chunkLength = 4 * 1024 * 1024
+
+/** Returns a text field that Postgres stores unchanged, or throws an error that names it. */
+export const checkText = (field: string, value: unknown): string => {
+  if (typeof value !== "string" || value === "") throw new TypeError(`${field} must be a string that is not empty`)
+  if (Buffer.byteLength(value) > maxFieldBytes) throw new RangeError(`${field} is over ${maxFieldBytes} bytes`)
+  if (value.includes("\0") || !value.isWellFormed()) throw new TypeError(`${field} holds NUL or a lone surrogate`)
+  return value
+}
+
+/** What `JSON.stringify` would silently turn into something else, by name. */
+const notJson = (value: unknown): string | undefined => {
+  if (typeof value === "number") return Number.isFinite(value) ? undefined : String(value)
+  if (typeof value === "string" || typeof value === "boolean" || value === null) return undefined
+  if (typeof value !== "object") return typeof value
+  const kind = Object.prototype.toString.call(value).slice("[object ".length, -1)
+  if (kind !== "Object" && kind !== "Array") return kind
+  return "toJSON" in value && typeof value.toJSON === "function" ? "an object with its own toJSON" : undefined
+}
+
+const toJson = (payload: unknown): string =>
+  JSON.stringify(payload, function (this: Record<string, unknown>, key: string, value: unknown) {
+    const absentProperty = this[key] === undefined && !Array.isArray(this) && payload !== undefined
+    const found = absentProperty ? undefined : notJson(this[key])
+    if (found === undefined) return value
+    throw new TypeError(`the payload's Schema must encode to JSON, but gave ${found}${key && ` at "${key}"`}`)
+  })
+
+// Effect's own message would quote the payload.
+const describeIssue = (issue: ParseResult.ParseIssue): string => {
+  const [first] = ParseResult.ArrayFormatter.formatIssueSync(issue)
+  return `the payload does not fit its Schema (${first?._tag} at ${["payload", ...(first?.path ?? [])].map(String).join(".")})`
+}
+
+const traceparentOf = ({ sampled, spanId, traceId }: Tracer.AnySpan): string | undefined => {
+  const header = `00-${traceId}-${spanId}-${sampled ? "01" : "00"}`
+  return /^00-[\da-f]{32}-[\da-f]{16}-/.test(header) ? header : undefined
+}
+
+const headOf = (message: Message<unknown>, defaults: Metadata): Omit<Envelope<unknown>, "payload"> => {
+  const head: { id: string; topic: string } & { [Field in (typeof optionalFields)[number]]?: string } = {
+    id: checkText("id", message.id ?? uuidV7()),
+    topic: checkText("topic", message.topic)
+  }
+  for (const field of optionalFields) {
+    const value = message[field] ?? defaults[field]
+    if (value !== undefined) head[field] = checkText(field, value)
+  }
+  return head
+}
+
+const toChunks = (rows: ReadonlyArray<string>): ReadonlyArray<string> => {
+  const chunks: Array<Array<string>> = []
+  let length = Infinity
+  for (const row of rows) {
+    if (length + row.length > chunkLength) {
+      chunks.push([])
+      length = 0
+    }
+    chunks.at(-1)?.push(row)
+    length += row.length
+  }
+  return chunks.map((chunk) => `[${chunk.join(",")}]`)
+}
+
+/** Checks and encodes every message before any is written, so that a bad one leaves none of its call behind. */
+export const prepare = <A, I, R>(
+  schema: Schema.Schema<A, I, R>,
+  messages: ReadonlyArray<Message<A>>,
+  { maxPayloadBytes, source }: Encoding
+): Effect.Effect<Prepared<A>, InvalidMessage, R> =>
+  Effect.gen(function* () {
+    const span = Option.getOrUndefined(yield* Effect.optionFromOptional(Effect.currentParentSpan))
+    const defaults = { source, traceparent: span && traceparentOf(span) }
+    const encode = ParseResult.encode(schema)
+    const envelopes: Array<Envelope<A>> = []
+    const rows: Array<string> = []
+    for (const [index, message] of messages.entries()) {
+      const invalid = (reason: string): InvalidMessage =>
+        new InvalidMessage({ index, message: `Message ${index} cannot be enqueued: ${reason}` })
+      const encoded = yield* Effect.mapError(encode(message.payload), (issue) => invalid(describeIssue(issue)))
+      try {
+        const head = headOf(message, defaults)
+        const payload = toJson(encoded)
+        const bytes = Buffer.byteLength(payload)
+        if (bytes > maxPayloadBytes) {
+          throw new RangeError(`the payload is ${bytes} bytes, and maxPayloadBytes is ${maxPayloadBytes}`)
+        }
+        envelopes.push({ ...head, payload: message.payload })
+        // The payload travels as a string: Postgres refuses to parse \u0000 and lone surrogates.
+        rows.push(JSON.stringify({ ...head, payload }))
+      } catch (error) {
+        return yield* invalid(error instanceof Error ? error.message : String(error))
+      }
+    }
+    return { envelopes, chunks: toChunks(rows) }
+  })

@@ -1,0 +1,101 @@
+import type { SqlError } from "@effect/sql/SqlError"
+import * as Duration from "effect/Duration"
+import * as Effect from "effect/Effect"
+import { toCount } from "../internal/options.js"
+import type { Table } from "../layers/postgres/migrate.js"
+import type { Encoded } from "./Publisher.js"
+import { columns, type Row, toEncoded } from "./row.js"
+import { Outbox } from "./service.js"
+
+/** What is in the outbox. */
+export interface Backlog {
+  /** Messages that are neither confirmed nor parked, those behind a parked one included. */
+  readonly size: number
+  /** How long the oldest of them has waited, by the database's clock. */
+  readonly age: Duration.Duration
+  /** Messages that wait for `redrive` or `discard`. */
+  readonly parked: number
+}
+
+/** The result of `backlogSql`. */
+export type BacklogRow = Readonly<Record<keyof Backlog, string>>
+
+/** Counts the whole table. */
+export const backlogSql = (table: Table): string => `
+  SELECT count(*) FILTER (WHERE waiting)::text AS size, count(*) FILTER (WHERE NOT waiting)::text AS parked,
+    greatest(0, extract(epoch FROM statement_timestamp() - min(enqueued_at) FILTER (WHERE waiting)))::text AS age
+  FROM (SELECT enqueued_at, due_at IS DISTINCT FROM 'infinity' AS waiting FROM ${table.name}) AS message`
+
+/** Reads the one row of `backlogSql`. */
+export const toBacklog = ([row]: ReadonlyArray<BacklogRow>): Backlog => ({
+  size: Number(row?.size),
+  age: Duration.seconds(Number(row?.age)),
+  parked: Number(row?.parked)
+})
+
+/** Measures the outbox now. It reads every row; a running relay keeps the same figures in its metrics. */
+export const backlog: Effect.Effect<Backlog, SqlError, Outbox> = Effect.flatMap(Outbox, ({ sql, table }) =>
+  Effect.map(sql.unsafe<BacklogRow>(backlogSql(table)).withoutTransform, toBacklog)
+)
+
+/** A message that the broker refused `maxAttempts` times. Later messages of its ordering key wait behind it. */
+export interface Parked extends Encoded {
+  /** How often the broker refused it. */
+  readonly attempts: number
+  /** Why it was refused last. */
+  readonly error: string
+  /** When it was enqueued, by the database's clock. */
+  readonly enqueuedAt: Date
+  /** Pass this as `after` for the next page. */
+  readonly cursor: string
+}
+
+/** One page of parked messages. */
+export interface Page {
+  /** The most messages to give. Default: 100. */
+  readonly limit?: number | undefined
+  /** The `cursor` of the last message of the page before. Default: start with the oldest. */
+  readonly after?: string | undefined
+}
+
+/** Lists parked messages, oldest first. */
+export const listParked = (page: Page = {}): Effect.Effect<ReadonlyArray<Parked>, SqlError, Outbox> =>
+  Effect.gen(function* () {
+    const { sql, table } = yield* Outbox
+    const rows = yield* sql.unsafe<Row & { readonly last_error: string; readonly millis: string }>(
+      `SELECT ${columns}, last_error, (extract(epoch FROM enqueued_at) * 1000)::text AS millis
+       FROM ${table.name} AS message WHERE due_at = 'infinity' AND seq > $1 ORDER BY message.seq LIMIT $2`,
+      [page.after ?? "0", toCount("limit", page.limit ?? 100)]
+    ).withoutTransform
+    return rows.map((row) => ({
+      ...toEncoded(row),
+      attempts: Number(row.refusals),
+      error: row.last_error,
+      enqueuedAt: new Date(Number(row.millis)),
+      cursor: row.seq
+    }))
+  })
+
+const changeParked = (
+  change: (table: string) => string,
+  ids: ReadonlyArray<string> | "all"
+): Effect.Effect<number, SqlError, Outbox> =>
+  Effect.gen(function* () {
+    if (ids !== "all" && !Array.isArray(ids)) throw new TypeError(`ids must be an array of message ids, or "all"`)
+    const { relays, sql, table } = yield* Outbox
+    const rows = yield* sql.unsafe(
+      `WITH changed AS (${change(table.name)} WHERE due_at = 'infinity' AND ($1 OR id = ANY ($2::text[])) RETURNING 1)
+       SELECT count(*)::text FROM changed`,
+      ids === "all" ? [true, []] : [false, ids]
+    ).values
+    for (const wake of relays) wake()
+    return Number(rows[0]?.[0])
+  })
+
+/** Gives parked messages a fresh set of attempts, each in its old place in its key's order. Returns how many. */
+export const redrive = (ids: ReadonlyArray<string> | "all"): Effect.Effect<number, SqlError, Outbox> =>
+  changeParked((table) => `UPDATE ${table} SET due_at = now(), failures = 0, refusals = 0`, ids)
+
+/** Deletes parked messages for good, which frees their ordering keys. Returns how many. */
+export const discard = (ids: ReadonlyArray<string> | "all"): Effect.Effect<number, SqlError, Outbox> =>
+  changeParked((table) => `DELETE FROM ${table}`, ids)

@@ -1,0 +1,132 @@
+import type { Table } from "../../layers/postgres/migrate.js"
+import { columns } from "../row.js"
+import { bigints, interval } from "./database.js"
+import type { RelaySettings } from "./options.js"
+
+/** Ordering keys, by hash, each with a `seq` that marks a place in that key. */
+export type KeyPlaces = ReadonlyArray<readonly [keyHash: string, seq: string]>
+
+/** Where to look for a batch. */
+export type Target =
+  /** Due retries, then ready rows past `after` that are not of a key in `skip`. */
+  | { readonly _tag: "Scan"; readonly after: string; readonly skip: ReadonlyArray<string> }
+  /** These keys, each from the given place. */
+  | { readonly _tag: "Keys"; readonly keys: KeyPlaces }
+
+/** What a claim took and what it saw on the way. */
+export interface Claimed {
+  readonly count: number
+  readonly bytes: number
+  /** The last ready row that was dealt with. */
+  readonly reached: string | null
+  /** Whether no ready row lies beyond it. */
+  readonly atEnd: boolean
+  /** Keys with several ready rows behind a failed one, each with the first of those rows. */
+  readonly stuck: KeyPlaces
+  /** The server's time for the search, in milliseconds. */
+  readonly cost: number
+}
+
+/** A batch ends with the message that takes it past this many bytes. */
+export const batchBytes = 8 * 1024 * 1024
+
+/** The ready rows past `seq`. Only the (due_at, seq) index fits this form, whatever the statistics say. */
+const readyAfter = (seq: string): string =>
+  `due_at IS NOT NULL AND (due_at, seq) > ('-infinity', ${seq}) AND due_at <= '-infinity' ORDER BY due_at, seq`
+
+/** A key's rows from `seq` on. A range, because with `=` the planner may walk the primary key and filter. */
+export const keyFrom = (keyHash: string, seq: string): string =>
+  `key_hash IS NOT NULL AND (key_hash, seq) >= (${keyHash}, ${seq}) AND key_hash <= ${keyHash}`
+
+/** `KeyPlaces` as a table named `place`. */
+export const places = (keys: KeyPlaces): string =>
+  `unnest(${bigints(keys.map(([key]) => key))}, ${bigints(keys.map(([, seq]) => seq))}) AS place (hash, seq)`
+
+const keyIsFree = (hash: string): string => `${hash} NOT IN (SELECT unnest(key_hashes) FROM live)`
+const isFree = `CASE WHEN key_hash IS NULL THEN seq NOT IN (SELECT unnest(seqs) FROM live) ELSE ${keyIsFree("key_hash")} END`
+
+// `span` bounds the work of one claim, and is read only as far as `ready` needs. Retries get half a batch at most.
+const scan = (table: Table, size: number, after: string, skip: ReadonlyArray<string>): string => `
+  due AS MATERIALIZED (
+    SELECT seq, key_hash, octet_length(payload) AS bytes FROM ${table.name}
+    WHERE due_at > '-infinity' AND due_at <= now() AND ${isFree} ORDER BY due_at LIMIT ${Math.ceil(size / 2)}
+  ),
+  room AS (SELECT ${size} - count(*) AS n FROM due),
+  span AS MATERIALIZED (
+    SELECT seq, key_hash, octet_length(payload) AS bytes FROM ${table.name} WHERE ${readyAfter(after)} LIMIT ${size + 20_000}
+  ),
+  ready AS MATERIALIZED (
+    SELECT * FROM span WHERE (key_hash IS NULL OR key_hash <> ALL (${bigints(skip)})) AND ${isFree} LIMIT (SELECT n FROM room)
+  ),
+  found AS MATERIALIZED (SELECT * FROM due UNION ALL SELECT * FROM ready),
+  loose AS (SELECT seq, bytes FROM found WHERE key_hash IS NULL),
+  wanted AS (
+    SELECT key_hash AS hash, 0 AS start, count(*) AS quota, min(seq) AS seen FROM found WHERE key_hash IS NOT NULL GROUP BY 1
+  ),
+  progress AS (
+    SELECT CASE WHEN filled THEN last ELSE (SELECT max(seq) FROM span) END AS reached,
+      CASE WHEN filled THEN false ELSE (SELECT count(*) FROM span) < ${size + 20_000} END AS at_end
+    FROM (SELECT count(*) = (SELECT n FROM room) AS filled, max(seq) AS last FROM ready) AS total
+  )`
+
+const follow = (size: number, keys: KeyPlaces): string => `
+  loose AS (SELECT 0::bigint AS seq, 0 AS bytes WHERE false),
+  wanted AS (
+    SELECT hash, seq AS start, ${Math.floor(size / keys.length)} AS quota, seq AS seen FROM ${places(keys)} WHERE ${keyIsFree("hash")}
+  ),
+  progress AS (SELECT NULL::bigint AS reached, false AS at_end)`
+
+/**
+ * Claims a batch, and gives a `Claimed` as JSON text.
+ *
+ * A claim is one row that lists its messages and keys, so a message is written once and deleted once. Relays take
+ * turns to claim. Whichever of a key's rows the search came across, the batch gets that key's first rows, and none
+ * while the very first waits for a retry. So order depends neither on where the search began nor on claims.
+ */
+export const claimSql = (table: Table, settings: RelaySettings, token: string, target: Target): string => `
+  SELECT pg_advisory_xact_lock('${table.name}'::regclass::oid::int, 0);
+  WITH live AS MATERIALIZED (SELECT seqs, key_hashes FROM ${table.sibling("claims")} WHERE expires_at > now()),
+  ${target._tag === "Scan" ? scan(table, settings.batchSize, target.after, target.skip) : follow(settings.batchSize, target.keys)},
+  heads AS MATERIALIZED (
+    SELECT hash, seen, quota, head.* FROM wanted, LATERAL (
+      SELECT seq, octet_length(payload) AS bytes, coalesce(due_at > now(), false) AS waits FROM ${table.name}
+      WHERE ${keyFrom("hash", "start")} ORDER BY key_hash, seq LIMIT quota
+    ) AS head
+  ),
+  offered AS MATERIALIZED (
+    SELECT seq, hash, bytes, sum(bytes) OVER (ORDER BY seq ROWS UNBOUNDED PRECEDING) - bytes < ${batchBytes} AS fits FROM (
+      SELECT seq, NULL::bigint AS hash, bytes FROM loose
+      UNION ALL SELECT seq, hash, bytes FROM heads WHERE hash NOT IN (SELECT hash FROM heads WHERE waits)
+    ) AS message
+  ),
+  batch AS MATERIALIZED (
+    SELECT count(*) FILTER (WHERE fits) AS count, sum(bytes) FILTER (WHERE fits) AS bytes,
+      array_agg(seq) FILTER (WHERE fits) AS seqs, array_agg(DISTINCT hash) FILTER (WHERE fits AND hash IS NOT NULL) AS hashes,
+      min(seq) FILTER (WHERE NOT fits) AS left_out
+    FROM offered
+  ),
+  claim AS (
+    INSERT INTO ${table.sibling("claims")} (token, expires_at, seqs, key_hashes)
+    SELECT '${token}', clock_timestamp() + ${interval(settings.claimTtl)}, seqs, coalesce(hashes, '{}') FROM batch WHERE count > 0
+  )
+  SELECT json_build_object(
+    'count', count, 'bytes', coalesce(bytes, 0), 'atEnd', at_end AND left_out IS NULL,
+    'reached', (CASE WHEN left_out <= reached THEN left_out - 1 ELSE reached END)::text,
+    'stuck', ARRAY(SELECT json_build_array(hash::text, seen::text) FROM heads WHERE waits AND quota > 1),
+    'cost', extract(epoch FROM clock_timestamp() - started) * 1000
+  )::text AS claimed
+  FROM (SELECT clock_timestamp() AS started OFFSET 0) AS clock, batch, progress`
+
+/** Reads a claim's rows in order. It is a statement of its own, so that no lock is held while they travel. */
+export const readSql = (table: Table, token: string): string => `
+  SELECT ${columns} FROM ${table.name} AS message
+  WHERE seq = ANY ((SELECT seqs || '{}' FROM ${table.sibling("claims")} WHERE token = '${token}')::bigint[])
+  ORDER BY message.seq`
+
+/** Extends those of these claims that have not lapsed, and clears away what dead relays left. */
+export const renewSql = (table: Table, settings: RelaySettings, tokens: Iterable<string>): string => `
+  UPDATE ${table.sibling("claims")} SET expires_at = now() + ${interval(settings.claimTtl)}
+  WHERE token = ANY ('{${[...tokens].join(",")}}') AND expires_at > now();
+  DELETE FROM ${table.sibling("claims")} WHERE token = ANY (ARRAY(
+    SELECT token FROM ${table.sibling("claims")} WHERE expires_at <= now() LIMIT 1000 FOR UPDATE SKIP LOCKED
+  ))`

@@ -1,0 +1,24 @@
+import * as Metric from "effect/Metric"
+
+/** A relay's metrics. */
+export interface Metrics {
+  /** Messages that are neither confirmed nor parked. */
+  readonly backlogSize: Metric.Metric.Gauge<number>
+  /** Seconds that the oldest of them has waited. Alert on this one. */
+  readonly backlogAge: Metric.Metric.Gauge<number>
+  /** Parked messages. */
+  readonly parked: Metric.Metric.Gauge<number>
+  /** Messages that the broker confirmed. */
+  readonly published: Metric.Metric.Counter<number>
+  /** Attempts that ended as `Unsendable` or `Unavailable`. */
+  readonly failed: Metric.Metric.Counter<number>
+}
+
+/** What relays report. With two outboxes in one process, tell them apart with `Effect.tagMetrics`. */
+export const metrics: Metrics = {
+  backlogSize: Metric.gauge("outbox_backlog_size", { description: "Messages neither confirmed nor parked" }),
+  backlogAge: Metric.gauge("outbox_backlog_age_seconds", { description: "The wait of the oldest such message" }),
+  parked: Metric.gauge("outbox_parked", { description: "Messages that wait for a redrive" }),
+  published: Metric.counter("outbox_published_total", { description: "Confirmed messages", incremental: true }),
+  failed: Metric.counter("outbox_failed_total", { description: "Failed attempts to publish", incremental: true })
+}

@@ -1,0 +1,79 @@
+import * as Cause from "effect/Cause"
+import * as Clock from "effect/Clock"
+import * as Effect from "effect/Effect"
+import { type Outcome, outcomeOfError, type Service, Unavailable } from "../Publisher.js"
+import { type Row, toEncoded } from "../row.js"
+import type { Results } from "./settle.js"
+
+// After this long a batch is settled as it stands, so that one long key does not hold the batch's other keys.
+const turnMillis = 250
+
+/** Cuts rows into waves: the first has every key's first message, and every message without a key. */
+const toWaves = (rows: ReadonlyArray<Row>): ReadonlyArray<ReadonlyArray<Row>> => {
+  const waves: Array<Array<Row>> = []
+  const depths = new Map<string, number>()
+  for (const row of rows) {
+    const depth = row.key_hash === null ? 0 : (depths.get(row.key_hash) ?? 0)
+    if (row.key_hash !== null) depths.set(row.key_hash, depth + 1)
+    const wave = (waves[depth] ??= [])
+    wave.push(row)
+  }
+  return waves
+}
+
+/** A message that failed before goes alone: if it is what makes a call hang or fail, it takes no other with it again. */
+const toCalls = (wave: ReadonlyArray<Row>): ReadonlyArray<ReadonlyArray<Row>> => {
+  const fresh = wave.filter((row) => row.failures === "0")
+  const retries = wave.filter((row) => row.failures !== "0").map((row) => [row])
+  return fresh.length === 0 ? retries : [fresh, ...retries]
+}
+
+/**
+ * Publishes a batch, writing to `results` as it goes so that an interruption loses nothing. A key's next message is
+ * sent only once the one before is confirmed.
+ */
+export const publishBatch = (
+  publisher: Service,
+  timeout: number,
+  rows: ReadonlyArray<Row>,
+  results: Results
+): Effect.Effect<void> => {
+  const failedKeys = new Set<string | null>()
+  const record = (row: Row, outcome: Outcome | undefined): void => {
+    if (outcome === "confirmed") return void results.confirmed.push(row)
+    results.failed.push({ row, error: outcomeOfError(outcome) })
+    failedKeys.add(row.key_hash)
+  }
+  const call = (part: ReadonlyArray<Row>): Effect.Effect<void> =>
+    Effect.suspend(() => publisher.publish(part.map(toEncoded))).pipe(
+      Effect.filterOrFail(
+        (outcomes) => outcomes.length === part.length,
+        ({ length }) =>
+          new Unavailable({ message: `The Publisher gave ${length} outcomes for ${part.length} messages` })
+      ),
+      // A publisher that ignores interruption is left behind.
+      Effect.disconnect,
+      Effect.timeoutFail({
+        duration: timeout,
+        onTimeout: () =>
+          new Unavailable({ message: `The broker did not confirm within publishTimeout (${timeout} ms)` })
+      }),
+      Effect.matchCause({
+        onSuccess: (outcomes) => part.forEach((row, index) => record(row, outcomes[index])),
+        onFailure: (cause) => {
+          // A failed call blames no one message, unless it held only one.
+          const error = outcomeOfError(Cause.squash(cause))
+          const outcome = part.length === 1 ? error : new Unavailable({ message: error.message, cause: error.cause })
+          for (const row of part) record(row, outcome)
+        }
+      })
+    )
+  return Effect.gen(function* () {
+    const started = yield* Clock.currentTimeMillis
+    for (const wave of toWaves(rows)) {
+      const calls = toCalls(wave.filter((row) => !failedKeys.has(row.key_hash)))
+      yield* Effect.forEach(calls, call, { concurrency: calls.length > 1 ? "unbounded" : undefined, discard: true })
+      if (calls.length === 0 || (yield* Clock.currentTimeMillis) - started > turnMillis) return
+    }
+  })
+}

@@ -1,0 +1,106 @@
+import type { Table } from "../../layers/postgres/migrate.js"
+import { type Claimed, keyFrom, type KeyPlaces, places, type Target } from "./claim.js"
+import type { PlaceRow } from "./settle.js"
+
+// Going back to the start may take one part in this many of the database's time, and happens at least this often.
+const restartShare = 30
+const longestRestartWait = 10_000
+const maxStuckKeys = 1000
+const shelveRows = 2000
+
+/**
+ * Where a relay looks next. It holds only hints: rows are picked by their state, and a relay that forgot all this
+ * would publish the same messages in the same order, more slowly.
+ *
+ * The scan goes on from where it was, so as not to step over the same deleted and stuck rows for every batch. It
+ * starts over as often as that is cheap, and so finds rows that committed late or that a dead relay left.
+ */
+export class Search {
+  private after = "0"
+  /** The server's time for the fruitless part of this pass, and when the last of that was. */
+  private wasted = 0
+  private wastedAt = 0
+  private starting = true
+  private scanned = false
+  private readonly skip = new Set<string>()
+  private readonly toFollow = new Map<string, string>()
+  private readonly toShelve = new Map<string, string>()
+
+  constructor(private readonly batchSize: number) {}
+
+  /** Whether some key is known to have a next message. */
+  get following(): boolean {
+    return this.toFollow.size > 0
+  }
+
+  /** Scanning and following keys take turns, so that neither starves the other. */
+  next(now: number): Target {
+    this.scanned = !(this.scanned && this.following)
+    if (!this.scanned) return { _tag: "Keys", keys: take(this.toFollow, this.batchSize) }
+    // In absolute terms, so that a clock set back does not put the restart off.
+    if (Math.abs(now - this.wastedAt) >= Math.min(this.wasted * restartShare, longestRestartWait)) {
+      this.after = "0"
+      this.wasted = 0
+      this.starting = true
+      this.skip.clear()
+    }
+    return { _tag: "Scan", after: this.after, skip: [...this.skip] }
+  }
+
+  /** Takes note of the claim for the last target. */
+  record(claimed: Claimed, now: number): void {
+    for (const [key, seq] of claimed.stuck) {
+      if (this.skip.size < maxStuckKeys) this.skip.add(key)
+      if (this.toShelve.size < maxStuckKeys && !this.toShelve.has(key)) this.toShelve.set(key, seq)
+    }
+    if (!this.scanned) return
+    this.after = claimed.reached ?? this.after
+    if (this.starting || (claimed.count === 0 && !claimed.atEnd)) {
+      this.wasted += claimed.cost
+      this.wastedAt = now
+    }
+    this.starting = false
+  }
+
+  /** Remembers keys that have more to send. Those past the bound are left for the scan to find. */
+  follow(keys: ReadonlyArray<PlaceRow>): void {
+    for (const { hash, seq } of keys) if (this.toFollow.size < 4 * this.batchSize) this.toFollow.set(hash, seq)
+  }
+
+  /** The stuck keys to shelve next. */
+  takeStuck(): KeyPlaces {
+    return take(this.toShelve, 100)
+  }
+
+  /** Remembers how far shelving got. */
+  shelved(keys: ReadonlyArray<PlaceRow>): void {
+    for (const { hash, seq } of keys) this.toShelve.set(hash, seq)
+  }
+}
+
+const take = (keys: Map<string, string>, count: number): KeyPlaces => {
+  const taken = [...keys].slice(0, count)
+  for (const [key] of taken) keys.delete(key)
+  return taken
+}
+
+/**
+ * Takes a bounded number of stuck keys' rows out of the scan's way, and gives a `PlaceRow` for each key that may have
+ * more. A key's last row always stays ready. It leads the scan to the key however that comes unstuck, so nothing ever
+ * has to be put back.
+ */
+export const shelveSql = (table: Table, keys: KeyPlaces): string => `
+  WITH behind AS MATERIALIZED (
+    SELECT hash, seqs FROM ${places(keys)}, LATERAL (SELECT ARRAY(
+      SELECT seq FROM ${table.name} WHERE ${keyFrom("hash", "place.seq")}
+      ORDER BY key_hash, seq LIMIT ${Math.ceil(shelveRows / keys.length)}
+    ) AS seqs OFFSET 0) AS next
+  ),
+  shelved AS (
+    UPDATE ${table.name} SET due_at = NULL WHERE seq = ANY (ARRAY(
+      SELECT seq FROM ${table.name}
+      WHERE seq = ANY (ARRAY(SELECT unnest(seqs[:cardinality(seqs) - 1]) FROM behind)) AND (due_at = '-infinity') IS TRUE
+      FOR UPDATE SKIP LOCKED
+    ))
+  )
+  SELECT hash::text, seqs[cardinality(seqs)]::text AS seq FROM behind WHERE cardinality(seqs) > 1`
