@@ -1,0 +1,2 @@
+/** Postgres connections for each contestant. They stay open between rounds. */
+export const poolSize = 20

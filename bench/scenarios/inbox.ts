@@ -1,0 +1,26 @@
+import type { Entry, Scenario } from "../harness/scenario.js"
+import { postgres, postgresWith } from "../harness/stores.js"
+
+const inbox: Entry = { name: "Inbox", role: "ours", module: "inbox/ours" }
+const batch: Entry = { ...inbox, name: "Inbox.batch, 4 x 100", work: { variant: "batch", concurrency: 4 } }
+const byHand: Entry = { name: "hand-written transaction", role: "floor", module: "inbox/floor" }
+const polling: Entry = { name: "pg-transactional-outbox, polling", role: "peer", module: "inbox/pgTransactionalOutbox" }
+const replication: Entry = {
+  ...polling,
+  name: "pg-transactional-outbox, replication",
+  work: { variant: "replication" },
+  store: postgresWith({ wal_level: "logical" })
+}
+
+export const inboxScenario: Scenario = {
+  id: "target/inbox/postgres",
+  title: "Inbox, 64 concurrent",
+  store: postgres,
+  work: { concurrency: 64 },
+  entries: [inbox, batch, polling, replication, byHand],
+  comparisons: [
+    { of: inbox.name, targets: { first: 2 } },
+    { of: inbox.name, against: byHand.name, targets: { first: 0.7 } },
+    { of: batch.name, against: byHand.name, targets: { first: 5 } }
+  ]
+}
