@@ -26,10 +26,12 @@ const fill = (size: number, key: string) =>
     yield* sql.unsafe("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
     yield* sql.unsafe(Outbox.migrationSql())
     yield* sql.unsafe(`
-      INSERT INTO idempotency_outbox (id, topic, source, ordering_key, payload)
-      SELECT gen_random_uuid(), 'orders', 'shop', ${key}, json_build_object('orderId', n, 'amount', 1999)
+      INSERT INTO idempotency_outbox (head, payload)
+      SELECT json_strip_nulls(json_build_object('id', gen_random_uuid(), 'topic', 'orders', 'source', 'shop', 'orderingKey', ${key})),
+        json_build_object('orderId', n, 'amount', 1999)
       FROM generate_series(1, ${size}) AS n`)
-    const rows = yield* sql`SELECT count(*) FROM idempotency_outbox WHERE ordering_key IS DISTINCT FROM 'stuck'`.values
+    const rows =
+      yield* sql`SELECT count(*) FROM idempotency_outbox WHERE head ->> 'orderingKey' IS DISTINCT FROM 'stuck'`.values
     yield* sql`CHECKPOINT`
     return Number(rows[0]?.[0])
   })
@@ -54,7 +56,8 @@ const drain = (expected: number) =>
     yield* Effect.provide(Deferred.await(done), Layer.provide(Outbox.layerRelay(), [publisher, Outbox.layer()]))
     const seconds = (performance.now() - started) / 1000
     const sql = yield* PgClient.PgClient
-    const left = yield* sql`SELECT 1 FROM idempotency_outbox WHERE ordering_key IS DISTINCT FROM 'stuck' LIMIT 1`
+    const left =
+      yield* sql`SELECT 1 FROM idempotency_outbox WHERE head ->> 'orderingKey' IS DISTINCT FROM 'stuck' LIMIT 1`
     if (sent !== expected || left.length > 0) throw new Error(`Sent ${sent} of ${expected}, or some were left`)
     return expected / seconds
   })

@@ -121,7 +121,7 @@ export const prepare = <A, I, R>(
         }
         envelopes.push({ ...head, payload: message.payload })
         // The payload travels as a string: Postgres refuses to parse \u0000 and lone surrogates.
-        rows.push(JSON.stringify({ ...head, payload }))
+        rows.push(JSON.stringify({ head, payload }))
       } catch (error) {
         return yield* invalid(error instanceof Error ? error.message : String(error))
       }

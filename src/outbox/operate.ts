@@ -4,7 +4,7 @@ import * as Effect from "effect/Effect"
 import { toCount } from "../internal/options.js"
 import type { Table } from "../layers/postgres/migrate.js"
 import type { Encoded } from "./Publisher.js"
-import { columns, type Row, toEncoded } from "./row.js"
+import { toEncoded } from "./row.js"
 import { Outbox } from "./service.js"
 
 /** What is in the outbox. */
@@ -62,17 +62,20 @@ export interface Page {
 export const listParked = (page: Page = {}): Effect.Effect<ReadonlyArray<Parked>, SqlError, Outbox> =>
   Effect.gen(function* () {
     const { sql, table } = yield* Outbox
-    const rows = yield* sql.unsafe<Row & { readonly last_error: string; readonly millis: string }>(
-      `SELECT ${columns}, last_error, (extract(epoch FROM enqueued_at) * 1000)::text AS millis
-       FROM ${table.name} AS message WHERE due_at = 'infinity' AND seq > $1 ORDER BY message.seq LIMIT $2`,
+    const rows = yield* sql.unsafe<
+      Readonly<Record<"cursor" | "head" | "payload" | "refusals" | "error" | "millis", string>>
+    >(
+      `SELECT seq::text AS cursor, head::text, payload, refusals::text, last_error AS error,
+         (extract(epoch FROM enqueued_at) * 1000)::text AS millis
+       FROM ${table.name} WHERE due_at = 'infinity' AND seq > $1 ORDER BY seq LIMIT $2`,
       [page.after ?? "0", toCount("limit", page.limit ?? 100)]
     ).withoutTransform
     return rows.map((row) => ({
-      ...toEncoded(row),
+      ...toEncoded(row.head, row.payload),
       attempts: Number(row.refusals),
-      error: row.last_error,
+      error: row.error,
       enqueuedAt: new Date(Number(row.millis)),
-      cursor: row.seq
+      cursor: row.cursor
     }))
   })
 
@@ -84,7 +87,7 @@ const changeParked = (
     if (ids !== "all" && !Array.isArray(ids)) throw new TypeError(`ids must be an array of message ids, or "all"`)
     const { relays, sql, table } = yield* Outbox
     const rows = yield* sql.unsafe(
-      `WITH changed AS (${change(table.name)} WHERE due_at = 'infinity' AND ($1 OR id = ANY ($2::text[])) RETURNING 1)
+      `WITH changed AS (${change(table.name)} WHERE due_at = 'infinity' AND ($1 OR head ->> 'id' = ANY ($2::text[])) RETURNING 1)
        SELECT count(*)::text FROM changed`,
       ids === "all" ? [true, []] : [false, ids]
     ).values

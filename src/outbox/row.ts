@@ -1,37 +1,48 @@
 import type { Encoded } from "./Publisher.js"
 
-/** A message's columns, read as text so that the client's type parsers cannot change them. */
-export interface Row {
-  readonly seq: string
-  readonly key_hash: string | null
-  readonly failures: string
-  readonly refusals: string
-  readonly id: string
-  readonly topic: string
-  readonly source: string | null
-  readonly ordering_key: string | null
-  readonly correlation_id: string | null
-  readonly causation_id: string | null
-  readonly traceparent: string | null
-  readonly payload: string
+/** Puts the envelope together from a row's `head` and `payload`. The payload is never parsed. */
+export const toEncoded = (head: string, payload: string): Encoded => {
+  const message = JSON.parse(head) as Omit<Encoded, "body"> & { body: string }
+  message.body = `${head.slice(0, head.lastIndexOf("}"))},"payload":${payload}}`
+  return message
 }
 
-/** The select list of a `Row`. */
-export const columns = `seq::text, key_hash::text, failures::text, refusals::text,
-  id, topic, source, ordering_key, correlation_id, causation_id, traceparent, payload`
+/** A claimed message. */
+export interface Row {
+  readonly seq: string
+  readonly keyHash: string | undefined
+  readonly alone: boolean
+  readonly failures: number
+  readonly refusals: number
+  readonly message: Encoded
+}
 
-/** Puts the envelope's JSON together around the stored payload, which is never parsed. */
-export const toEncoded = (row: Row): Encoded => {
-  const message = {
-    id: row.id,
-    topic: row.topic,
-    source: row.source ?? undefined,
-    orderingKey: row.ordering_key ?? undefined,
-    correlationId: row.correlation_id ?? undefined,
-    causationId: row.causation_id ?? undefined,
-    traceparent: row.traceparent ?? undefined,
-    body: undefined as string | undefined
-  }
-  message.body = `${JSON.stringify(message).slice(0, -1)},"payload":${row.payload}}`
-  return message as Encoded
+/** A batch as four strings. The driver spends more on a row than the rest of the relay does, so it gets just one. */
+export type Packed = Readonly<Record<"seqs" | "states" | "heads" | "payloads", string | null>>
+
+// JSON text cannot hold this character raw.
+const separator = "\u001e"
+
+/** The select list that packs rows, in the order they come. Most rows have no state worth sending. */
+export const pack = `
+  string_agg(seq::text, ',') AS seqs, string_agg(head::text, chr(30)) AS heads, string_agg(payload, chr(30)) AS payloads,
+  string_agg(
+    CASE WHEN key_hash IS NULL AND failures = 0 THEN '' ELSE concat(failures, ' ', refusals, ' ', alone, ' ', key_hash) END, ','
+  ) AS states`
+
+/** Reads the one result row of `pack`. */
+export const unpack = ([packed]: ReadonlyArray<Packed>): ReadonlyArray<Row> => {
+  const [heads = [], payloads = []] = [packed?.heads, packed?.payloads].map((texts) => texts?.split(separator))
+  const states = packed?.states?.split(",") ?? []
+  return (packed?.seqs?.split(",") ?? []).map((seq, index) => {
+    const state = states[index] ? states[index].split(" ") : undefined
+    return {
+      seq,
+      keyHash: state?.[3] || undefined,
+      alone: state?.[2] === "t",
+      failures: Number(state?.[0] ?? 0),
+      refusals: Number(state?.[1] ?? 0),
+      message: toEncoded(heads[index] as string, payloads[index] as string)
+    }
+  })
 }

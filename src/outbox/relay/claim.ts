@@ -1,5 +1,5 @@
 import type { Table } from "../../layers/postgres/migrate.js"
-import { columns } from "../row.js"
+import { pack } from "../row.js"
 import { bigints, interval } from "./database.js"
 import type { RelaySettings } from "./options.js"
 
@@ -46,22 +46,27 @@ const keyIsFree = (hash: string): string => `${hash} NOT IN (SELECT unnest(key_h
 const isFree = `CASE WHEN key_hash IS NULL THEN seq NOT IN (SELECT unnest(seqs) FROM live) ELSE ${keyIsFree("key_hash")} END`
 
 // `span` bounds the work of one claim, and is read only as far as `ready` needs. Retries get half a batch at most.
+// `loose` rows can go as they are; each key in `wanted` is read from its head.
 const scan = (table: Table, size: number, after: string, skip: ReadonlyArray<string>): string => `
   due AS MATERIALIZED (
-    SELECT seq, key_hash, octet_length(payload) AS bytes FROM ${table.name}
+    SELECT seq, key_hash, alone, octet_length(payload) AS bytes FROM ${table.name}
     WHERE due_at > '-infinity' AND due_at <= now() AND ${isFree} ORDER BY due_at LIMIT ${Math.ceil(size / 2)}
   ),
   room AS (SELECT ${size} - count(*) AS n FROM due),
   span AS MATERIALIZED (
-    SELECT seq, key_hash, octet_length(payload) AS bytes FROM ${table.name} WHERE ${readyAfter(after)} LIMIT ${size + 20_000}
+    SELECT seq, key_hash, alone, octet_length(payload) AS bytes FROM ${table.name} WHERE ${readyAfter(after)} LIMIT ${size + 20_000}
   ),
   ready AS MATERIALIZED (
     SELECT * FROM span WHERE (key_hash IS NULL OR key_hash <> ALL (${bigints(skip)})) AND ${isFree} LIMIT (SELECT n FROM room)
   ),
-  found AS MATERIALIZED (SELECT * FROM due UNION ALL SELECT * FROM ready),
-  loose AS (SELECT seq, bytes FROM found WHERE key_hash IS NULL),
+  found AS NOT MATERIALIZED (SELECT * FROM due UNION ALL SELECT * FROM ready),
   wanted AS (
-    SELECT key_hash AS hash, 0 AS start, count(*) AS quota, min(seq) AS seen FROM found WHERE key_hash IS NOT NULL GROUP BY 1
+    SELECT key_hash AS hash, 0::bigint AS start, count(*) AS quota, min(seq) AS seen FROM found
+    WHERE key_hash IS NOT NULL GROUP BY 1 HAVING NOT bool_and(alone)
+  ),
+  loose AS (
+    SELECT seq, key_hash AS hash, bytes FROM found
+    WHERE key_hash IS NULL OR alone AND key_hash NOT IN (SELECT key_hash FROM found WHERE key_hash IS NOT NULL AND NOT alone)
   ),
   progress AS (
     SELECT CASE WHEN filled THEN last ELSE (SELECT max(seq) FROM span) END AS reached,
@@ -70,7 +75,7 @@ const scan = (table: Table, size: number, after: string, skip: ReadonlyArray<str
   )`
 
 const follow = (size: number, keys: KeyPlaces): string => `
-  loose AS (SELECT 0::bigint AS seq, 0 AS bytes WHERE false),
+  loose AS (SELECT 0::bigint AS seq, 0::bigint AS hash, 0 AS bytes WHERE false),
   wanted AS (
     SELECT hash, seq AS start, ${Math.floor(size / keys.length)} AS quota, seq AS seen FROM ${places(keys)} WHERE ${keyIsFree("hash")}
   ),
@@ -94,16 +99,17 @@ export const claimSql = (table: Table, settings: RelaySettings, token: string, t
     ) AS head
   ),
   offered AS MATERIALIZED (
-    SELECT seq, hash, bytes, sum(bytes) OVER (ORDER BY seq ROWS UNBOUNDED PRECEDING) - bytes < ${batchBytes} AS fits FROM (
-      SELECT seq, NULL::bigint AS hash, bytes FROM loose
-      UNION ALL SELECT seq, hash, bytes FROM heads WHERE hash NOT IN (SELECT hash FROM heads WHERE waits)
-    ) AS message
+    SELECT * FROM loose UNION ALL SELECT seq, hash, bytes FROM heads WHERE hash NOT IN (SELECT hash FROM heads WHERE waits)
+  ),
+  cut AS MATERIALIZED (
+    SELECT CASE WHEN sum(bytes) > ${batchBytes} THEN (
+      SELECT min(seq) FROM (SELECT seq, sum(bytes) OVER (ORDER BY seq) - bytes AS before FROM offered) AS running
+      WHERE before >= ${batchBytes}
+    ) END AS left_out FROM offered
   ),
   batch AS MATERIALIZED (
-    SELECT count(*) FILTER (WHERE fits) AS count, sum(bytes) FILTER (WHERE fits) AS bytes,
-      array_agg(seq) FILTER (WHERE fits) AS seqs, array_agg(DISTINCT hash) FILTER (WHERE fits AND hash IS NOT NULL) AS hashes,
-      min(seq) FILTER (WHERE NOT fits) AS left_out
-    FROM offered
+    SELECT count(*), sum(bytes) AS bytes, array_agg(seq) AS seqs, array_agg(hash) FILTER (WHERE hash IS NOT NULL) AS hashes
+    FROM offered WHERE coalesce(seq < (SELECT left_out FROM cut), true)
   ),
   claim AS (
     INSERT INTO ${table.sibling("claims")} (token, expires_at, seqs, key_hashes)
@@ -115,13 +121,17 @@ export const claimSql = (table: Table, settings: RelaySettings, token: string, t
     'stuck', ARRAY(SELECT json_build_array(hash::text, seen::text) FROM heads WHERE waits AND quota > 1),
     'cost', extract(epoch FROM clock_timestamp() - started) * 1000
   )::text AS claimed
-  FROM (SELECT clock_timestamp() AS started OFFSET 0) AS clock, batch, progress`
+  FROM (SELECT clock_timestamp() AS started OFFSET 0) AS clock, batch, cut, progress`
 
-/** Reads a claim's rows in order. It is a statement of its own, so that no lock is held while they travel. */
+/**
+ * Reads a claim's rows in order. It is a statement of its own, so that no lock is held while they travel.
+ * Appending nothing to `seqs` fetches the array from TOAST once.
+ */
 export const readSql = (table: Table, token: string): string => `
-  SELECT ${columns} FROM ${table.name} AS message
-  WHERE seq = ANY ((SELECT seqs || '{}' FROM ${table.sibling("claims")} WHERE token = '${token}')::bigint[])
-  ORDER BY message.seq`
+  SELECT ${pack} FROM (
+    SELECT * FROM ${table.name}
+    WHERE seq = ANY ((SELECT seqs || '{}' FROM ${table.sibling("claims")} WHERE token = '${token}')::bigint[]) ORDER BY seq
+  ) AS message`
 
 /** Extends those of these claims that have not lapsed, and clears away what dead relays left. */
 export const renewSql = (table: Table, settings: RelaySettings, tokens: Iterable<string>): string => `

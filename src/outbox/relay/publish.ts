@@ -2,7 +2,7 @@ import * as Cause from "effect/Cause"
 import * as Clock from "effect/Clock"
 import * as Effect from "effect/Effect"
 import { type Outcome, outcomeOfError, type Service, Unavailable } from "../Publisher.js"
-import { type Row, toEncoded } from "../row.js"
+import type { Row } from "../row.js"
 import type { Results } from "./settle.js"
 
 // After this long a batch is settled as it stands, so that one long key does not hold the batch's other keys.
@@ -13,8 +13,8 @@ const toWaves = (rows: ReadonlyArray<Row>): ReadonlyArray<ReadonlyArray<Row>> =>
   const waves: Array<Array<Row>> = []
   const depths = new Map<string, number>()
   for (const row of rows) {
-    const depth = row.key_hash === null ? 0 : (depths.get(row.key_hash) ?? 0)
-    if (row.key_hash !== null) depths.set(row.key_hash, depth + 1)
+    const depth = row.keyHash === undefined ? 0 : (depths.get(row.keyHash) ?? 0)
+    if (row.keyHash !== undefined) depths.set(row.keyHash, depth + 1)
     const wave = (waves[depth] ??= [])
     wave.push(row)
   }
@@ -23,8 +23,8 @@ const toWaves = (rows: ReadonlyArray<Row>): ReadonlyArray<ReadonlyArray<Row>> =>
 
 /** A message that failed before goes alone: if it is what makes a call hang or fail, it takes no other with it again. */
 const toCalls = (wave: ReadonlyArray<Row>): ReadonlyArray<ReadonlyArray<Row>> => {
-  const fresh = wave.filter((row) => row.failures === "0")
-  const retries = wave.filter((row) => row.failures !== "0").map((row) => [row])
+  const fresh = wave.filter((row) => row.failures === 0)
+  const retries = wave.filter((row) => row.failures > 0).map((row) => [row])
   return fresh.length === 0 ? retries : [fresh, ...retries]
 }
 
@@ -38,14 +38,14 @@ export const publishBatch = (
   rows: ReadonlyArray<Row>,
   results: Results
 ): Effect.Effect<void> => {
-  const failedKeys = new Set<string | null>()
+  const failedKeys = new Set<string | undefined>()
   const record = (row: Row, outcome: Outcome | undefined): void => {
     if (outcome === "confirmed") return void results.confirmed.push(row)
     results.failed.push({ row, error: outcomeOfError(outcome) })
-    failedKeys.add(row.key_hash)
+    failedKeys.add(row.keyHash)
   }
   const call = (part: ReadonlyArray<Row>): Effect.Effect<void> =>
-    Effect.suspend(() => publisher.publish(part.map(toEncoded))).pipe(
+    Effect.suspend(() => publisher.publish(part.map((row) => row.message))).pipe(
       Effect.filterOrFail(
         (outcomes) => outcomes.length === part.length,
         ({ length }) =>
@@ -71,7 +71,7 @@ export const publishBatch = (
   return Effect.gen(function* () {
     const started = yield* Clock.currentTimeMillis
     for (const wave of toWaves(rows)) {
-      const calls = toCalls(wave.filter((row) => !failedKeys.has(row.key_hash)))
+      const calls = toCalls(wave.filter((row) => !failedKeys.has(row.keyHash)))
       yield* Effect.forEach(calls, call, { concurrency: calls.length > 1 ? "unbounded" : undefined, discard: true })
       if (calls.length === 0 || (yield* Clock.currentTimeMillis) - started > turnMillis) return
     }

@@ -15,7 +15,7 @@ import * as Tracer from "effect/Tracer"
 import { randomUUID } from "node:crypto"
 import { type BacklogRow, backlogSql, toBacklog } from "../operate.js"
 import { Publisher } from "../Publisher.js"
-import type { Row } from "../row.js"
+import { type Packed, unpack } from "../row.js"
 import { Outbox } from "../service.js"
 import { batchBytes, type Claimed, claimSql, readSql, renewSql } from "./claim.js"
 import { makeRun } from "./database.js"
@@ -69,7 +69,7 @@ const start = (options: RelayOptions): Effect.Effect<void, never, Outbox | Publi
         if (failed[0] === undefined) return
         yield* warn(`could not publish ${failed.length} message(s)`, Cause.fail(failed[0].error))
         for (const { error, row } of failed.filter((failure) => parks(failure, settings))) {
-          const annotations = { id: row.id, topic: row.topic, reason: error.message }
+          const annotations = { id: row.message.id, topic: row.message.topic, reason: error.message }
           yield* Effect.annotateLogs(Effect.logError("The outbox relay parked a message"), annotations)
         }
       })
@@ -87,8 +87,8 @@ const start = (options: RelayOptions): Effect.Effect<void, never, Outbox | Publi
 
     const deliver = (token: string): Effect.Effect<void> => {
       const results: Results = { confirmed: [], failed: [] }
-      return run<Row>(readSql(table, token)).pipe(
-        Effect.flatMap((rows) => publishBatch(publisher, settings.publishTimeout, rows, results)),
+      return run<Packed>(readSql(table, token)).pipe(
+        Effect.flatMap((packed) => publishBatch(publisher, settings.publishTimeout, unpack(packed), results)),
         Effect.catchAllCause((cause) => warn("could not read a batch, and will try again", cause)),
         Effect.map(() => {
           // A millisecond for each message keeps an outage from churning through the backlog.

@@ -29,11 +29,11 @@ const maxErrorLength = 1000
 
 /** Whether this failure was the message's last attempt. */
 export const parks = ({ error, row }: Failure, settings: RelaySettings): boolean =>
-  error._tag === "Unsendable" && Number(row.refusals) + 1 >= settings.maxAttempts
+  error._tag === "Unsendable" && row.refusals + 1 >= settings.maxAttempts
 
 const backoff = ({ error, row }: Failure, { maxBackoff, minBackoff }: RelaySettings): number => {
   const longest = error._tag === "Unsendable" ? maxBackoff : Math.min(maxBackoff, maxOutageBackoff)
-  return Math.min(longest, minBackoff * 2 ** Number(row.failures))
+  return Math.min(longest, minBackoff * 2 ** row.failures)
 }
 
 // A relay whose claim has lapsed has no say: the rows may be another's by now. That also makes a resend harmless.
@@ -47,7 +47,7 @@ const recordFailures = (table: Table, settings: RelaySettings, token: string, fa
     }
   ])
   return `
-    UPDATE ${table.name} SET (due_at, failures, refusals, last_error) = (
+    UPDATE ${table.name} SET alone = false, (due_at, failures, refusals, last_error) = (
       SELECT coalesce(now() + ${interval("wait")}, 'infinity'), failures + 1, refusals + refused, error
       FROM jsonb_to_record((SELECT ${jsonLiteral(Object.fromEntries(bySeq))}::jsonb) -> seq::text)
         AS failure (wait float8, refused int, error text)
@@ -58,12 +58,13 @@ const recordFailures = (table: Table, settings: RelaySettings, token: string, fa
 
 /**
  * Deletes what the broker confirmed, schedules or parks what it did not, and releases the claim. Gives a `PlaceRow`
- * for the next message of each key that advanced.
+ * for the next message of each key that advanced. What follows a message that was alone is left to the scan.
  */
 export const settleSql = (table: Table, settings: RelaySettings, token: string, results: Results): string => {
   const advanced = new Map<string, string>()
-  for (const { key_hash, seq } of results.confirmed) if (key_hash !== null) advanced.set(key_hash, seq)
-  for (const { row } of results.failed) if (row.key_hash !== null) advanced.delete(row.key_hash)
+  for (const { alone, keyHash, seq } of results.confirmed)
+    if (keyHash !== undefined && !alone) advanced.set(keyHash, seq)
+  for (const { row } of results.failed) if (row.keyHash !== undefined) advanced.delete(row.keyHash)
   return `
     DELETE FROM ${table.name} WHERE seq = ANY (${bigints(results.confirmed.map((row) => row.seq))});
     ${results.failed.length === 0 ? "" : recordFailures(table, settings, token, results.failed)}
