@@ -1,7 +1,7 @@
 import { execFile } from "node:child_process"
 import { existsSync, readdirSync } from "node:fs"
-import { chmod, mkdir, mkdtemp, rm, symlink } from "node:fs/promises"
-import { basename, delimiter, dirname, join } from "node:path"
+import { chmod, mkdir, mkdtemp, realpath, rm, symlink } from "node:fs/promises"
+import { basename, delimiter, dirname, join, relative } from "node:path"
 import { fileURLToPath } from "node:url"
 import { promisify } from "node:util"
 
@@ -69,16 +69,19 @@ const unpackDebs = async (name: string, prefix: string): Promise<void> => {
   await rm(state, { recursive: true })
 }
 
+const condaClient = (): string | undefined => ["micromamba", "mamba", "conda"].find(onPath)
+
+const createCondaPrefix = (name: string, prefix: string): Promise<unknown> =>
+  run(condaClient() ?? "micromamba", ["create", "-qy", "--override-channels", "-c", "conda-forge", "-p", prefix, name])
+
 type Installer = readonly [source: string, install: (prefix: string) => Promise<unknown>]
 
 // apt comes first: its versions are the older ones, which the library must support.
 const installers = ({ names: { apt, conda } }: Package): Array<Installer> => {
   const found: Array<Installer> = []
   if (onPath("apt-get")) found.push([`the apt package ${apt}`, (prefix) => unpackDebs(apt, prefix)])
-  const client = ["micromamba", "mamba", "conda"].find(onPath)
-  if (client !== undefined && conda !== undefined) {
-    const args = ["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", conda]
-    found.push([`the conda-forge package ${conda}`, (prefix) => run(client, [...args, "--prefix", prefix])])
+  if (conda !== undefined && condaClient() !== undefined) {
+    found.push([`the conda-forge package ${conda}`, (prefix) => createCondaPrefix(conda, prefix)])
   }
   return found
 }
@@ -122,6 +125,15 @@ const findOrInstall = async (wanted: Package): Promise<Program> => {
     if (installed !== undefined) return installed
   }
   throw new Error(`${wanted.program} is missing and could not be installed. ${advice(wanted)}`, { cause: failures })
+}
+
+/** Repeats one of our installs in the folder `to`, readable by every user. */
+export const duplicate = async ({ names }: Package, path: string, from: string, to: string): Promise<Program> => {
+  // conda writes the prefix into its binaries, so a copy would still read the original. Its cache makes this quick.
+  if (names.conda !== undefined && existsSync(join(from, "conda-meta"))) await createCondaPrefix(names.conda, to)
+  else await run("cp", ["-RP", await realpath(from), to])
+  await run("chmod", ["-R", "a+rX", to])
+  return { path: join(to, relative(from, path)), prefix: to }
 }
 
 const located = new Map<Package, Promise<Program>>()

@@ -1,6 +1,6 @@
 import { chmod, writeFile } from "node:fs/promises"
 import { join } from "node:path"
-import { environment, locate, type Package } from "./install.js"
+import { environment, type Package } from "./install.js"
 import { host } from "./ports.js"
 import { type Server, startServer } from "./server.js"
 import { handOver, user } from "./unprivileged.js"
@@ -16,13 +16,12 @@ export interface PgBouncerOptions {
 }
 
 /** Starts PgBouncer in transaction mode, in front of every database of `postgres`. */
-export const startPgBouncer = async (
+export const startPgBouncer = (
   postgres: Pick<Server, "port">,
   { poolSize = 20 }: PgBouncerOptions = {}
-): Promise<Server> => {
-  const installed = await locate(pgBouncer)
-  return startServer("pgbouncer", async ({ port, folder }) => {
-    const program = await handOver(installed, folder)
+): Promise<Server> =>
+  startServer("pgbouncer", async ({ port, folder }) => {
+    const program = await handOver(pgBouncer, folder)
     const file = join(folder, "pgbouncer.ini")
     const config = [
       "[databases]",
@@ -41,4 +40,3 @@ export const startPgBouncer = async (
     const url = `postgres://postgres@${host}:${port}/postgres`
     return { url, command: program.path, args: [file], env: environment(program), user, ready: /process up/ }
   })
-}

@@ -1,6 +1,6 @@
 import { realpath } from "node:fs/promises"
 import { dirname, join } from "node:path"
-import { environment, locate, type Package, run } from "./install.js"
+import { environment, type Package, run } from "./install.js"
 import { host } from "./ports.js"
 import { type Server, startServer } from "./server.js"
 import { handOver, user } from "./unprivileged.js"
@@ -23,12 +23,11 @@ export interface PostgresOptions {
 }
 
 /** Starts Postgres with default durability, UTF8, trust authentication and room for 300 connections. */
-export const startPostgres = async ({ settings }: PostgresOptions = {}): Promise<Server> => {
-  const installed = await locate(postgres)
-  return startServer(
+export const startPostgres = ({ settings }: PostgresOptions = {}): Promise<Server> =>
+  startServer(
     "postgres",
     async ({ port, folder }) => {
-      const program = await handOver(installed, folder)
+      const program = await handOver(postgres, folder)
       const env = environment(program)
       const data = join(folder, "data")
       await run(
@@ -49,4 +48,3 @@ export const startPostgres = async ({ settings }: PostgresOptions = {}): Promise
     // An immediate shutdown, which unlike SIGKILL ends the backends and frees the shared memory.
     "QUIT"
   )
-}

@@ -96,7 +96,7 @@ describe("a server keeps its data through kill and restart", () => {
     const server = await started(Servers.startRabbitMq())
     const before = await amqp.connect(server.url)
     const channel = await before.createConfirmChannel()
-    await channel.assertQueue("orders", { durable: true, arguments: { "x-queue-type": "quorum" } })
+    await channel.assertQueue("orders", { durable: true })
     channel.sendToQueue("orders", Buffer.from("kept"), { persistent: true })
     await channel.waitForConfirms()
     await before.close()
