@@ -1,5 +1,5 @@
 import { execFileSync } from "node:child_process"
-import { copyFileSync, existsSync, mkdirSync, rmSync, statSync } from "node:fs"
+import { copyFileSync, existsSync, mkdirSync, rmSync, statSync, symlinkSync } from "node:fs"
 import { createRequire } from "node:module"
 import { join } from "node:path"
 
@@ -17,14 +17,10 @@ export const installPeers = (): void => {
   execFileSync("npm", ["ci", "--no-audit", "--no-fund", "--prefix", benchDirectory], { stdio: ["ignore", 2, 2] })
 }
 
-/**
- * Compiles the library and the contestants into `directory`, and returns the worker's path. The directory gets the
- * library's package.json, so the contestants import the built library through its real `exports`.
- */
+/** Compiles the contestants into `directory`, with the built library installed beside them. Returns the worker's path. */
 export const build = (directory: string): string => {
   console.error("Building the library and the contestants")
-  const compile = (project: string, rootDir: string, output: string): void => {
-    const outDir = join(directory, output)
+  const compile = (project: string, rootDir: string, outDir: string): void => {
     rmSync(outDir, { recursive: true, force: true })
     // Types are checked elsewhere; skipping them changes no emitted line.
     const flags = "--noCheck --noResolve --noEmit false --declaration false --declarationMap false".split(" ")
@@ -33,10 +29,14 @@ export const build = (directory: string): string => {
       stdio: ["ignore", 2, 2]
     })
   }
-  mkdirSync(directory, { recursive: true })
-  copyFileSync(join(root, "package.json"), join(directory, "package.json"))
-  compile(join(root, "tsconfig.build.json"), join(root, "src"), "dist")
-  compile(join(benchDirectory, "tsconfig.json"), benchDirectory, "bench")
+  const library = join(directory, "node_modules/effect-idempotency")
+  rmSync(library, { recursive: true, force: true })
+  mkdirSync(library, { recursive: true })
+  copyFileSync(join(root, "package.json"), join(library, "package.json"))
+  // The library must find its own dependencies, not the peers' versions of them.
+  symlinkSync(join(root, "node_modules"), join(library, "node_modules"), "junction")
+  compile(join(root, "tsconfig.build.json"), join(root, "src"), join(library, "dist"))
+  compile(join(benchDirectory, "tsconfig.json"), benchDirectory, join(directory, "bench"))
   if (resolveFrom(directory, "effect") !== resolveFrom(root, "effect")) {
     throw new Error("bench/node_modules holds a second copy of effect. Remove the dependency that brings it.")
   }
