@@ -20,7 +20,10 @@ const rabbitMq: Package = {
 // Debian's erl script has /usr/lib/erlang built in. This one takes its place for an unpacked Erlang.
 const erlScript = '#!/bin/sh\nEMU=beam PROGNAME=erl exec "$BINDIR/erlexec" "$@"\n'
 
-/** Starts RabbitMQ, whose `guest` user may do anything. */
+/**
+ * Starts RabbitMQ, whose `guest` user may do anything. On 3.10, a quorum queue declared just before `kill` comes back
+ * with no leader: leave two seconds between them.
+ */
 export const startRabbitMq = async (): Promise<Server> => {
   const program = await locate(rabbitMq)
   const [unpacked] = program.prefix === undefined ? [] : expand(join(program.prefix, "usr/lib/erlang/erts-*/bin"))
