@@ -28,11 +28,12 @@ const escaped = (): NoTransaction =>
  * A fiber forked in a transaction keeps its connection afterwards, when the pool may have lent it to another
  * transaction. Postgres cannot tell the two apart, but the span of `withTransaction` has ended.
  */
-const transactionEnded = (span: Tracer.AnySpan | undefined): boolean => {
-  if (span?._tag !== "Span") return false
-  if (span.name !== "sql.transaction") return transactionEnded(Option.getOrUndefined(span.parent))
+const transactionEnded = (span: Tracer.AnySpan | undefined, depth: number): boolean => {
+  if (span?._tag !== "Span" || depth < 0) return false
+  const isTransaction = span.name === "sql.transaction"
   // With tracing off, a span is born ended.
-  return span.status._tag === "Ended" && span.spanId !== "noop"
+  if (isTransaction && span.status._tag === "Ended" && span.spanId !== "noop") return true
+  return transactionEnded(Option.getOrUndefined(span.parent), isTransaction ? depth - 1 : depth)
 }
 
 const transactionIds = new WeakMap<object, unknown>()
@@ -68,7 +69,7 @@ export function enqueue<A, I, R>(
     }
     const { chunks, envelopes } = yield* prepare(schema, Arr.ensure(input), outbox)
     const span = Option.getOrUndefined(yield* Effect.optionFromOptional(Effect.currentParentSpan))
-    const [connection] = transaction
+    const [connection, depth] = transaction
     // Naming the transaction keeps a write that races its end from landing after it.
     const write = `SELECT ${outbox.table.sibling("enqueue")}($1) WHERE pg_current_xact_id()::text = $2`
     for (const chunk of chunks) {
@@ -76,7 +77,7 @@ export function enqueue<A, I, R>(
         const rows = yield* connection.executeValues("SELECT pg_current_xact_id()::text", [])
         transactionIds.set(transaction, rows[0]?.[0])
       }
-      if (transactionEnded(span)) return yield* escaped()
+      if (transactionEnded(span, depth)) return yield* escaped()
       const written = yield* connection.executeValues(write, [chunk, transactionIds.get(transaction)])
       if (written.length === 0) return yield* escaped()
     }

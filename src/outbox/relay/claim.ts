@@ -81,6 +81,9 @@ const follow = (size: number, keys: KeyPlaces): string => `
   ),
   progress AS (SELECT NULL::bigint AS reached, false AS at_end)`
 
+const clockMillis = "(extract(epoch FROM clock_timestamp()) * 1000)"
+const started = "effect_idempotency.claim_started"
+
 /**
  * Claims a batch, and gives a `Claimed` as JSON text.
  *
@@ -89,7 +92,7 @@ const follow = (size: number, keys: KeyPlaces): string => `
  * while the very first waits for a retry. So order depends neither on where the search began nor on claims.
  */
 export const claimSql = (table: Table, settings: RelaySettings, token: string, target: Target): string => `
-  SELECT pg_advisory_xact_lock('${table.name}'::regclass::oid::int, 0);
+  SELECT set_config('${started}', ${clockMillis}::text, true) FROM pg_advisory_xact_lock('${table.name}'::regclass::oid::int, 0);
   WITH live AS MATERIALIZED (SELECT seqs, key_hashes FROM ${table.sibling("claims")} WHERE expires_at > now()),
   ${target._tag === "Scan" ? scan(table, settings.batchSize, target.after, target.skip) : follow(settings.batchSize, target.keys)},
   heads AS MATERIALIZED (
@@ -119,9 +122,9 @@ export const claimSql = (table: Table, settings: RelaySettings, token: string, t
     'count', count, 'bytes', coalesce(bytes, 0), 'atEnd', at_end AND left_out IS NULL,
     'reached', (CASE WHEN left_out <= reached THEN left_out - 1 ELSE reached END)::text,
     'stuck', ARRAY(SELECT json_build_array(hash::text, seen::text) FROM heads WHERE waits AND quota > 1),
-    'cost', extract(epoch FROM clock_timestamp() - started) * 1000
+    'cost', ${clockMillis} - current_setting('${started}')::numeric
   )::text AS claimed
-  FROM (SELECT clock_timestamp() AS started OFFSET 0) AS clock, batch, cut, progress`
+  FROM batch, cut, progress`
 
 /**
  * Reads a claim's rows in order. It is a statement of its own, so that no lock is held while they travel.

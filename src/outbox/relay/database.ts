@@ -18,6 +18,10 @@ export const jsonLiteral = (value: unknown): string =>
 /** Integers that came from Postgres, as an SQL array. */
 export const bigints = (values: ReadonlyArray<string>): string => `'{${values.join(",")}}'::bigint[]`
 
+/** Matches these rows. The subquery keeps the planner from estimating each element, and from changing its mind. */
+export const seqIn = (rows: ReadonlyArray<{ readonly seq: string }>): string =>
+  `seq = ANY ((SELECT ${bigints(rows.map((row) => row.seq))})::bigint[])`
+
 /** An SQL interval. */
 export const interval = (millis: number | string): string => `${millis} * interval '1 millisecond'`
 

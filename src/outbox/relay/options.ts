@@ -2,7 +2,7 @@ import { type DurationInput, toCount, toMillis } from "../../internal/options.js
 
 /** The options of `Outbox.layerRelay`. */
 export interface RelayOptions {
-  /** The most messages in one call to the Publisher. Four full batches can be in flight. Default: 1,000. */
+  /** The most messages in one call to the Publisher. Four full batches can be in flight. Default: 2,500. */
   readonly batchSize?: number | undefined
   /** How often a message may be `Unsendable` before it is parked. An outage does not count. Default: 10. */
   readonly maxAttempts?: number | undefined
@@ -33,7 +33,7 @@ export const relaySettingsOf = (options: RelayOptions): RelaySettings => {
   const maxBackoff =
     options.maxBackoff === undefined ? Math.max(minBackoff, 60_000) : toMillis("maxBackoff", options.maxBackoff)
   return {
-    batchSize: toCount("batchSize", options.batchSize ?? 1000),
+    batchSize: toCount("batchSize", options.batchSize ?? 2500),
     maxAttempts: toCount("maxAttempts", options.maxAttempts ?? 10),
     minBackoff,
     maxBackoff,

@@ -2,7 +2,7 @@ import type { Table } from "../../layers/postgres/migrate.js"
 import type { Unavailable, Unsendable } from "../Publisher.js"
 import type { Row } from "../row.js"
 import { keyFrom, places } from "./claim.js"
-import { bigints, interval, jsonLiteral } from "./database.js"
+import { interval, jsonLiteral, seqIn } from "./database.js"
 import type { RelaySettings } from "./options.js"
 
 /** An attempt that the broker did not confirm. */
@@ -52,7 +52,7 @@ const recordFailures = (table: Table, settings: RelaySettings, token: string, fa
       FROM jsonb_to_record((SELECT ${jsonLiteral(Object.fromEntries(bySeq))}::jsonb) -> seq::text)
         AS failure (wait float8, refused int, error text)
     )
-    WHERE seq = ANY (${bigints(failed.map(({ row }) => row.seq))})
+    WHERE ${seqIn(failed.map(({ row }) => row))}
       AND EXISTS (SELECT FROM ${table.sibling("claims")} WHERE token = '${token}' AND expires_at > now());`
 }
 
@@ -66,7 +66,7 @@ export const settleSql = (table: Table, settings: RelaySettings, token: string, 
     if (keyHash !== undefined && !alone) advanced.set(keyHash, seq)
   for (const { row } of results.failed) if (row.keyHash !== undefined) advanced.delete(row.keyHash)
   return `
-    DELETE FROM ${table.name} WHERE seq = ANY (${bigints(results.confirmed.map((row) => row.seq))});
+    DELETE FROM ${table.name} WHERE ${seqIn(results.confirmed)};
     ${results.failed.length === 0 ? "" : recordFailures(table, settings, token, results.failed)}
     DELETE FROM ${table.sibling("claims")} WHERE token = '${token}';
     SELECT hash::text, next.seq::text FROM ${places([...advanced])}, LATERAL (

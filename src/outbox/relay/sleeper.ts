@@ -17,7 +17,7 @@ export interface Sleeper {
   readonly wake: () => void
 }
 
-const shortestSleep = 5
+const shortestSleep = 10
 // Only a relay this idle asks for a NOTIFY, so a busy outbox sends none.
 const notifyAfter = 40
 const longestListenWait = 300_000
@@ -32,6 +32,7 @@ export const makeSleeper = (
     const woken = Effect.unsafeMakeLatch()
     const deaf = Effect.unsafeMakeLatch()
     let length = shortestSleep
+    let sleeping = 0
     let awaitingNotify = false
     let listenWait = 0
     const busy = (): void => void (length = shortestSleep)
@@ -39,6 +40,9 @@ export const makeSleeper = (
       busy()
       woken.unsafeOpen()
     }
+
+    // A short sleep is left alone, or a busy outbox would be searched once for every enqueue.
+    const nudge = (): void => (sleeping > shortestSleep ? wake() : busy())
 
     const onNotify = (name: string): Effect.Effect<void> =>
       Effect.sync(() => {
@@ -58,8 +62,8 @@ export const makeSleeper = (
     })
     if (settings.listen) yield* Effect.forkScoped(Effect.interruptible(Effect.forever(listen)))
     yield* Effect.acquireRelease(
-      Effect.sync(() => relays.add(wake)),
-      () => Effect.sync(() => relays.delete(wake))
+      Effect.sync(() => relays.add(nudge)),
+      () => Effect.sync(() => relays.delete(nudge))
     )
 
     const asleep = `'${table.sibling("asleep")}'`
@@ -71,10 +75,11 @@ export const makeSleeper = (
       }
     )
     const sleep = Effect.gen(function* () {
-      const millis = Math.min(length, settings.pollInterval)
-      if (settings.listen && millis >= notifyAfter) yield* askForNotify
-      if (length >= millis) length = 2 * millis
-      yield* Effect.timeoutOption(woken.await, millis)
+      sleeping = Math.min(length, settings.pollInterval)
+      length = 2 * sleeping
+      if (settings.listen && sleeping >= notifyAfter) yield* askForNotify
+      yield* Effect.timeoutOption(woken.await, sleeping)
+      sleeping = 0
       woken.unsafeClose()
     })
     return { sleep, busy, wake }
