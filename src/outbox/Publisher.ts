@@ -2,6 +2,7 @@ import * as Cause from "effect/Cause"
 import * as Context from "effect/Context"
 import * as Data from "effect/Data"
 import * as Effect from "effect/Effect"
+import type * as Exit from "effect/Exit"
 import * as Layer from "effect/Layer"
 import type { Metadata } from "../Envelope.js"
 
@@ -51,6 +52,9 @@ export const outcomeOfError = (error: unknown): Unsendable | Unavailable =>
     ? error
     : new Unavailable({ message: error instanceof Error ? error.message : String(error), cause: error })
 
+const outcomeOfExit = (exit: Exit.Exit<unknown, unknown>): Outcome =>
+  exit._tag === "Success" ? "confirmed" : outcomeOfError(Cause.squash(exit.cause))
+
 // Named by its key, so that this file loads no SQL. A Layer built during a transaction must not keep it.
 const TransactionConnection = Context.GenericTag<"TransactionConnection", unknown>(
   "@effect/sql/SqlClient/TransactionConnection"
@@ -68,16 +72,15 @@ export const layerPublisher = <E, R>(
 ): Layer.Layer<Publisher, never, R> =>
   Layer.effect(
     Publisher,
-    Effect.map(Effect.context<R>(), (context) => ({
-      publish: (messages) =>
-        Effect.forEach(
-          messages,
-          (message) =>
-            Effect.matchCause(
-              Effect.suspend(() => send(message)),
-              { onSuccess: (): Outcome => "confirmed", onFailure: (cause) => outcomeOfError(Cause.squash(cause)) }
-            ),
-          { concurrency: "unbounded" }
-        ).pipe(Effect.provide(Context.omit(TransactionConnection)(context) as typeof context))
-    }))
+    Effect.map(Effect.context<R>(), (built) => {
+      const context = Context.omit(TransactionConnection)(built) as Context.Context<R>
+      const start = (message: Encoded) => Effect.fork(Effect.suspend(() => send(message)))
+      // Forking by hand is cheaper than `concurrency: "unbounded"`.
+      const publish: Service["publish"] = (messages) =>
+        Effect.forEach(messages, start).pipe(
+          Effect.flatMap(Effect.forEach((fiber) => Effect.map(fiber.await, outcomeOfExit))),
+          Effect.provide(context)
+        )
+      return { publish }
+    })
   )

@@ -74,7 +74,7 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION ${sibling("order")}() RETURNS trigger LANGUAGE plpgsql
-SET enable_seqscan = off SET enable_sort = off AS $$
+SET enable_seqscan = off SET enable_sort = off SET jit = off AS $$
 BEGIN
   IF current_setting('${pendingLocks}', true) <> '' THEN
     PERFORM pg_advisory_xact_lock(${lockClass}, lock) FROM (SELECT ${readPendingLocks} ORDER BY 1) AS sorted (lock);

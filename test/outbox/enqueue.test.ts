@@ -166,6 +166,22 @@ describe("the tables", () => {
     expect(await withOutbox(url, () => Effect.zipRight(send("a/1"), relayed), options)).toMatchObject([{ id: "a/1" }])
   })
 
+  it("need only the documented grants", async () => {
+    const table = freshTable()
+    const grants = `CREATE ROLE ${table} LOGIN;
+      GRANT SELECT, INSERT, UPDATE, DELETE ON ${table}, ${table}_claims TO ${table};
+      GRANT USAGE, UPDATE ON ${table}_asleep TO ${table}`
+    await withOutbox(url, () => query(grants), { table })
+    const body = Effect.gen(function* () {
+      yield* query(`SELECT setval('${table}_asleep', 1)`)
+      yield* send("a/1")
+      expect(yield* query("SELECT current_user")).toEqual([{ current_user: table }])
+      return yield* relayed
+    })
+    const asRole = url.replace("//postgres@", `//${table}@`)
+    expect(await withOutbox(asRole, () => body, { table })).toMatchObject([{ id: "a/1" }])
+  })
+
   it("work through a client that renames columns, parses types its own way and has one connection", () =>
     withOutbox(
       url,

@@ -14,7 +14,11 @@ export interface Setup extends Outbox.Options {
 }
 
 /** Runs `body` on an outbox table of its own, which it gets by name. */
-export const withOutbox = <A, E>(url: string, body: (table: string) => Effect.Effect<A, E, any>, setup: Setup = {}) => {
+export const withOutbox = <A, E>(
+  url: string,
+  body: (table: string) => Effect.Effect<A, E, unknown>,
+  setup: Setup = {}
+) => {
   const table = setup.table ?? freshTable()
   const layer = Layer.provideMerge(Outbox.layer({ ...setup, table }), client(url, setup.client))
   const program = Effect.provide(Effect.scoped(body(table)), layer) as Effect.Effect<A, unknown>
@@ -25,7 +29,7 @@ export const transaction = <A, E, R>(body: Effect.Effect<A, E, R>) =>
   Effect.flatMap(PgClient.PgClient, (sql) => sql.withTransaction(body))
 
 export const query = (text: string) =>
-  Effect.flatMap(PgClient.PgClient, (sql) => sql.unsafe<Record<string, any>>(text).withoutTransform)
+  Effect.flatMap(PgClient.PgClient, (sql) => sql.unsafe<Record<string, unknown>>(text).withoutTransform)
 
 /** Enqueues messages whose id is their name. A name such as `a/1` has the ordering key `a`. */
 export const enqueue = (...names: Array<string>) =>
@@ -58,7 +62,7 @@ export const quick = { minBackoff: "5 millis", maxBackoff: "20 millis", pollInte
 
 /** Starts a relay that lasts as long as the Scope. */
 export const startRelay = (
-  publisher: Layer.Layer<Outbox.Publisher, never, any>,
+  publisher: Layer.Layer<Outbox.Publisher, never, unknown>,
   options: Outbox.RelayOptions = quick
 ) => Layer.build(Layer.provide(Outbox.layerRelay(options), publisher))
 

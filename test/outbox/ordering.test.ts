@@ -7,7 +7,7 @@ import { send, startRelay, transaction, until, withOutbox } from "./harness.js"
 const url = inject("postgresUrl")
 
 /** Runs `first` in a transaction and leaves it open. The result runs `second` and commits. */
-const openTransaction = (first: Effect.Effect<unknown, unknown, any>, second: typeof first = Effect.void) =>
+const openTransaction = (first: Effect.Effect<unknown, unknown, unknown>, second: typeof first = Effect.void) =>
   Effect.gen(function* () {
     const [written, go] = [yield* Deferred.make<void>(), yield* Deferred.make<void>()]
     const body = Effect.all([first, Deferred.succeed(written, undefined), Deferred.await(go), second])

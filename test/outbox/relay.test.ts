@@ -7,8 +7,8 @@ import { send, startRelay, transaction, until, withOutbox } from "./harness.js"
 
 const url = inject("postgresUrl")
 const count = (ids: ReadonlyArray<string>, id: string) => ids.filter((each) => each === id).length
-const batchPublisher = (publish: (messages: ReadonlyArray<Outbox.Encoded>) => Effect.Effect<any, any>) =>
-  Layer.succeed(Outbox.Publisher, { publish })
+const batchPublisher = (publish: (messages: ReadonlyArray<Outbox.Encoded>) => Effect.Effect<unknown, unknown>) =>
+  Layer.succeed(Outbox.Publisher, { publish } as Outbox.Publisher["Type"])
 const confirmAll = (messages: ReadonlyArray<unknown>) => Effect.succeed(messages.map(() => "confirmed"))
 
 describe("failures", () => {

@@ -16,9 +16,19 @@ export interface Metrics {
 
 /** What relays report. With two outboxes in one process, tell them apart with `Effect.tagMetrics`. */
 export const metrics: Metrics = {
-  backlogSize: Metric.gauge("outbox_backlog_size", { description: "Messages neither confirmed nor parked" }),
-  backlogAge: Metric.gauge("outbox_backlog_age_seconds", { description: "The wait of the oldest such message" }),
-  parked: Metric.gauge("outbox_parked", { description: "Messages that wait for a redrive" }),
-  published: Metric.counter("outbox_published_total", { description: "Confirmed messages", incremental: true }),
-  failed: Metric.counter("outbox_failed_total", { description: "Failed attempts to publish", incremental: true })
+  backlogSize: Metric.gauge("idempotency_outbox_backlog_size", {
+    description: "Messages neither confirmed nor parked"
+  }),
+  backlogAge: Metric.gauge("idempotency_outbox_backlog_age_seconds", {
+    description: "The wait of the oldest such message"
+  }),
+  parked: Metric.gauge("idempotency_outbox_parked", { description: "Messages that wait for a redrive" }),
+  published: Metric.counter("idempotency_outbox_published_total", {
+    description: "Confirmed messages",
+    incremental: true
+  }),
+  failed: Metric.counter("idempotency_outbox_failed_total", {
+    description: "Failed attempts to publish",
+    incremental: true
+  })
 }

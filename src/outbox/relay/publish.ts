@@ -1,5 +1,4 @@
 import * as Cause from "effect/Cause"
-import * as Clock from "effect/Clock"
 import * as Effect from "effect/Effect"
 import { type Outcome, outcomeOfError, type Service, Unavailable } from "../Publisher.js"
 import type { Row } from "../row.js"
@@ -39,41 +38,55 @@ export const publishBatch = (
   results: Results
 ): Effect.Effect<void> => {
   const failedKeys = new Set<string | undefined>()
-  const record = (row: Row, outcome: Outcome | undefined): void => {
-    if (outcome === "confirmed") return void results.confirmed.push(row)
-    results.failed.push({ row, error: outcomeOfError(outcome) })
-    failedKeys.add(row.keyHash)
+  const unanswered = new Set<ReadonlyArray<Row>>()
+
+  const record = (part: ReadonlyArray<Row>, outcomeAt: (index: number) => Outcome | undefined): void => {
+    if (!unanswered.delete(part)) return
+    part.forEach((row, index) => {
+      const outcome = outcomeAt(index)
+      if (outcome === "confirmed") return void results.confirmed.push(row)
+      results.failed.push({ row, error: outcomeOfError(outcome) })
+      failedKeys.add(row.keyHash)
+    })
   }
-  const call = (part: ReadonlyArray<Row>): Effect.Effect<void> =>
-    Effect.suspend(() => publisher.publish(part.map((row) => row.message))).pipe(
-      Effect.filterOrFail(
-        (outcomes) => outcomes.length === part.length,
-        ({ length }) =>
-          new Unavailable({ message: `The Publisher gave ${length} outcomes for ${part.length} messages` })
-      ),
-      // A publisher that ignores interruption is left behind.
-      Effect.disconnect,
-      Effect.timeoutFail({
-        duration: timeout,
-        onTimeout: () =>
-          new Unavailable({ message: `The broker did not confirm within publishTimeout (${timeout} ms)` })
+
+  // A failed call blames no one message, unless it held only one.
+  const recordFailure = (part: ReadonlyArray<Row>, cause: Cause.Cause<unknown>): void => {
+    const error = outcomeOfError(Cause.squash(cause))
+    const outcome = part.length === 1 ? error : new Unavailable({ message: error.message, cause: error.cause })
+    record(part, () => outcome)
+  }
+
+  const call = (part: ReadonlyArray<Row>): Effect.Effect<void> => {
+    unanswered.add(part)
+    return Effect.suspend(() => publisher.publish(part.map((row) => row.message))).pipe(
+      Effect.map((outcomes) => {
+        if (outcomes.length === part.length) return record(part, (index) => outcomes[index])
+        throw new RangeError(`The Publisher gave ${outcomes.length} outcomes for ${part.length} messages`)
       }),
-      Effect.matchCause({
-        onSuccess: (outcomes) => part.forEach((row, index) => record(row, outcomes[index])),
-        onFailure: (cause) => {
-          // A failed call blames no one message, unless it held only one.
-          const error = outcomeOfError(Cause.squash(cause))
-          const outcome = part.length === 1 ? error : new Unavailable({ message: error.message, cause: error.cause })
-          for (const row of part) record(row, outcome)
-        }
-      })
+      Effect.catchAllCause((cause) => Effect.sync(() => recordFailure(part, cause)))
     )
-  return Effect.gen(function* () {
-    const started = yield* Clock.currentTimeMillis
+  }
+
+  const publishWaves = Effect.gen(function* () {
+    const clock = yield* Effect.clock
+    const started = clock.unsafeCurrentTimeMillis()
     for (const wave of toWaves(rows)) {
       const calls = toCalls(wave.filter((row) => !failedKeys.has(row.keyHash)))
-      yield* Effect.forEach(calls, call, { concurrency: calls.length > 1 ? "unbounded" : undefined, discard: true })
-      if (calls.length === 0 || (yield* Clock.currentTimeMillis) - started > turnMillis) return
+      if (calls[0] === undefined) return
+      yield* calls.length === 1 ? call(calls[0]) : Effect.forEach(calls, call, { concurrency: "unbounded" })
+      if (clock.unsafeCurrentTimeMillis() - started > turnMillis) return
     }
   })
+
+  return publishWaves.pipe(
+    // A publisher that ignores interruption is left behind.
+    Effect.disconnect,
+    // One timer serves every wave, since the last starts within the turn.
+    Effect.timeoutFail({
+      duration: turnMillis + timeout,
+      onTimeout: () => new Unavailable({ message: `The broker did not confirm within publishTimeout (${timeout} ms)` })
+    }),
+    Effect.catchAllCause((cause) => Effect.sync(() => unanswered.forEach((part) => recordFailure(part, cause))))
+  )
 }
