@@ -1,0 +1,110 @@
+import * as Context from "effect/Context"
+import * as Effect from "effect/Effect"
+import type * as Fiber from "effect/Fiber"
+import * as FiberRef from "effect/FiberRef"
+import { identity } from "effect/Function"
+import * as RuntimeFlags from "effect/RuntimeFlags"
+import type * as Tracer from "effect/Tracer"
+import type { AnySchema, TransactionChoice } from "../Options.js"
+import { Storage } from "../Storage.js"
+import type { Claimant, Hold } from "../storage/Hold.js"
+import type { Holds } from "../storage/Holds.js"
+import { defaultLimits, type LimitOptions, type Limits, readLimits } from "../storage/limits.js"
+import type { Metrics } from "../storage/metrics.js"
+import { inTransaction, PostgresStorage, type Transactions } from "../storage/Transactions.js"
+import { type Codec, codecOf } from "./codec.js"
+import { digestOf } from "./fingerprint.js"
+import type { Space } from "./Space.js"
+
+/** `Policy` without its type parameters. */
+export interface AnyPolicy extends LimitOptions {
+  readonly success?: AnySchema | undefined
+  readonly failure?: AnySchema | undefined
+  readonly transaction?: TransactionChoice | undefined
+}
+
+/** What a tier asks the guard for. */
+export interface Request {
+  readonly space: Space
+  readonly policy: AnyPolicy
+  /** The stored key; none for a keyless call. */
+  readonly key: string | undefined
+  /** The input itself; `undefined` and `null` mean none. */
+  readonly fingerprint: unknown
+}
+
+/** The innermost guard around the running code. A handler's forks inherit it. */
+export const currentHold: FiberRef.FiberRef<Hold | undefined> = FiberRef.unsafeMake<Hold | undefined>(undefined, {
+  join: identity
+})
+
+/** One guarded call: a request, checked and resolved against its caller's context. A misuse throws. */
+export class Call implements Claimant {
+  readonly key: string | undefined
+  readonly fingerprint: string | undefined
+  readonly limits: Limits
+  readonly metrics: Metrics
+  readonly outer: Hold | undefined
+  readonly restore: Claimant["restore"]
+  readonly success: Codec | undefined
+  readonly failure: Codec | undefined
+  readonly holds: Holds
+  /** Set if the guard opens a transaction of its own. */
+  readonly transactions: Transactions | undefined
+  readonly caller: Fiber.RuntimeFiber<unknown, unknown>
+  readonly callerFlags: RuntimeFlags.RuntimeFlags
+  span: Tracer.Span | undefined = undefined
+  replayed = false
+
+  constructor(request: Request, caller: Fiber.RuntimeFiber<unknown, unknown>, flags: RuntimeFlags.RuntimeFlags) {
+    const { fingerprint, key, policy } = request
+    const context = caller.currentContext
+    this.transactions = transactionsFor(policy.transaction, context)
+    this.holds = (this.transactions ?? Context.unsafeGet(context, Storage)).holds
+    this.key = key
+    this.fingerprint = key === undefined ? undefined : digestOf(fingerprint)
+    this.limits = readLimits(policy, this.holds.defaults)
+    this.metrics = request.space.metrics
+    this.success = codecOf("success", policy.success)
+    this.failure = codecOf("failure", policy.failure)
+    this.caller = caller
+    this.callerFlags = flags
+    this.restore = RuntimeFlags.interruption(flags) ? Effect.interruptible : identity
+    this.outer = caller.getFiberRef(currentHold)
+    for (let hold = this.outer; key !== undefined && hold !== undefined; hold = hold.claimant.outer) {
+      if (hold.running && hold.covers(key)) {
+        throw new Error(
+          `A handler entered a guard on the key it holds, ${JSON.stringify(key)}, and would wait for itself. Give the inner guard its own name`
+        )
+      }
+    }
+  }
+}
+
+const transactionsFor = (
+  choice: TransactionChoice | undefined,
+  context: Context.Context<never>
+): Transactions | undefined => {
+  if (choice === "outside") return undefined
+  if (choice === undefined) {
+    if (!inTransaction(context)) return undefined
+    throw new Error(
+      'A guard inside an SQL transaction would keep its marker after a rollback, and lose the message. Choose: "transaction: PostgresStorage.transaction" in place of sql.withTransaction, for writes; or "transaction: \'outside\'", for a call to another system'
+    )
+  }
+  if (choice?._tag !== "OwnTransaction")
+    throw new TypeError('transaction must be PostgresStorage.transaction or "outside"')
+  if (inTransaction(context)) {
+    throw new Error(
+      "PostgresStorage.transaction opens its own transaction and does not nest in another. Remove the outer one"
+    )
+  }
+  return Context.unsafeGet(context, PostgresStorage)
+}
+
+/** Throws now what the first call with these options would die of. */
+export const checkPolicy = (policy: AnyPolicy): void => {
+  readLimits(policy, defaultLimits)
+  codecOf("success", policy.success)
+  codecOf("failure", policy.failure)
+}

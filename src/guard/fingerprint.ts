@@ -1,0 +1,96 @@
+import * as BigDecimal from "effect/BigDecimal"
+import * as DateTime from "effect/DateTime"
+import * as Duration from "effect/Duration"
+import * as Either from "effect/Either"
+import * as Equal from "effect/Equal"
+import * as HashMap from "effect/HashMap"
+import * as HashSet from "effect/HashSet"
+import * as Option from "effect/Option"
+import * as Redacted from "effect/Redacted"
+import { hash } from "node:crypto"
+
+// Also what ends a cycle.
+const maxDepth = 1000
+
+/** 132 bits of the SHA-256 of the canonical form. It is stored, so the form can never change. */
+export const digestOf = (input: unknown): string | undefined =>
+  input === undefined || input === null ? undefined : hash("sha256", canonical(input), "base64url").slice(0, 22)
+
+/** JSON with sorted properties, extended so that values which JSON would blur stay apart. docs/formats.md specifies it. */
+export const canonical = (value: unknown, depth: number = 0): string => {
+  switch (typeof value) {
+    case "string":
+      return JSON.stringify(value)
+    case "number":
+    case "boolean":
+    case "undefined":
+      return String(value)
+    case "bigint":
+      return `${value}n`
+    case "object":
+      if (value === null) return "null"
+      if (depth >= maxDepth) throw refusal(`a cycle, or more than ${maxDepth} levels`)
+      if (Array.isArray(value)) return sequence(value, depth + 1)
+      return isPlain(value) ? properties(value, depth + 1) : instance(value, depth + 1)
+    default:
+      throw refusal(`a ${typeof value}`)
+  }
+}
+
+const isPlain = (value: object): boolean => {
+  const prototype: unknown = Object.getPrototypeOf(value)
+  return prototype === Object.prototype || prototype === null
+}
+
+const sequence = (items: Iterable<unknown>, depth: number): string => {
+  let text = ""
+  for (const item of items) text += text === "" ? canonical(item, depth) : `,${canonical(item, depth)}`
+  return `[${text}]`
+}
+
+const properties = (value: object, depth: number): string => {
+  let text = ""
+  for (const name of Object.keys(value).sort()) {
+    const item = (value as Record<string, unknown>)[name]
+    if (item !== undefined) text += `${text === "" ? "" : ","}${JSON.stringify(name)}:${canonical(item, depth)}`
+  }
+  return `{${text}}`
+}
+
+const unordered = (items: Iterable<unknown>, depth: number): string =>
+  Array.from(items, (item) => canonical(item, depth))
+    .sort()
+    .join(",")
+
+const instance = (value: object, depth: number): string => {
+  if (value instanceof Date) return `Date(${value.getTime()})`
+  if (value instanceof Uint8Array) {
+    return `Bytes(${Buffer.from(value.buffer, value.byteOffset, value.byteLength).toString("base64")})`
+  }
+  if (value instanceof ArrayBuffer) return instance(new Uint8Array(value), depth)
+  if (value instanceof Map || HashMap.isHashMap(value)) return `Map(${unordered(value, depth)})`
+  if (value instanceof Set || HashSet.isHashSet(value)) return `Set(${unordered(value, depth)})`
+  if (value instanceof RegExp) return `RegExp(${JSON.stringify(String(value))})`
+  if (value instanceof Error) return `Error(${sequence([value.name, value.message, { ...value }], depth)})`
+  // Effect's own JSON forms hide secrets, blur what they hold, or may change with its next major.
+  if (Redacted.isRedacted(value)) return `Redacted(${canonical(Redacted.value(value), depth)})`
+  if (Option.isOption(value)) return Option.isSome(value) ? `Some(${canonical(value.value, depth)})` : "None"
+  if (Either.isEither(value)) return `${value._tag}(${canonical(Either.merge(value), depth)})`
+  if (Duration.isDuration(value)) return `Duration(${Option.getOrElse(Duration.toNanos(value), () => Infinity)})`
+  if (DateTime.isDateTime(value)) {
+    const zone = DateTime.isZoned(value) ? `,${JSON.stringify(DateTime.zoneToString(value.zone))}` : ""
+    return `Date(${value.epochMillis}${zone})`
+  }
+  if (BigDecimal.isBigDecimal(value)) {
+    const { scale, value: digits } = BigDecimal.normalize(value)
+    return `Decimal(${digits}e${-scale})`
+  }
+  // An iterator is left alone: reading it would use it up before the handler.
+  if (Symbol.iterator in value && !("next" in value)) return sequence(value as Iterable<unknown>, depth)
+  if ("toJSON" in value && typeof value.toJSON === "function") return `Json(${canonical(value.toJSON(), depth)})`
+  if (Object.keys(value).length > 0 || Equal.isEqual(value)) return properties(value, depth)
+  throw refusal(`a ${value.constructor.name}, whose content cannot be read`)
+}
+
+const refusal = (what: string): TypeError =>
+  new TypeError(`The fingerprint holds ${what}. Give the fingerprint option plain data, or null for none`)

@@ -1,0 +1,72 @@
+import * as Context from "effect/Context"
+import * as Effect from "effect/Effect"
+import * as Exit from "effect/Exit"
+import type * as Fiber from "effect/Fiber"
+import * as FiberRef from "effect/FiberRef"
+import * as FiberRefs from "effect/FiberRefs"
+import * as Runtime from "effect/Runtime"
+import * as RuntimeFlags from "effect/RuntimeFlags"
+import * as Tracer from "effect/Tracer"
+import type { Hold } from "../storage/Hold.js"
+import { type Call, currentHold } from "./Call.js"
+
+type Locals = FiberRefs.FiberRefs["locals"]
+
+const noRefs = FiberRefs.empty()
+
+/**
+ * Runs a handler on a fiber of its own, and gives its Exit. The caller's interruption reaches it only after `grace`;
+ * `Effect.uninterruptible` could do that too, but would disable the handler's own timeouts.
+ * In all else the fiber stands in for the caller: it starts with the caller's FiberRefs and hands changes back.
+ */
+export const runHandler = <A, E, R>(
+  call: Call,
+  hold: Hold,
+  handler: Effect.Effect<A, E, R>
+): Effect.Effect<Exit.Exit<A, E>> => {
+  const { caller, span } = call
+  const callerContext = caller.currentContext
+  const context = hold.provide(span === undefined ? callerContext : Context.add(callerContext, Tracer.ParentSpan, span))
+  const locals: Locals = new Map(caller.getFiberRefs().locals)
+  const runtimeFlags = RuntimeFlags.enable(call.callerFlags, RuntimeFlags.Interruption)
+  const runtime = Runtime.make({ context: context as Context.Context<R>, runtimeFlags, fiberRefs: noRefs })
+  // As an Exit, so that Effect does not log the handler's failure as unhandled.
+  const fiber = Runtime.runFork(runtime, Effect.exit(handler), {
+    updateRefs: (_, id) => {
+      locals.set(currentHold, [[id, hold]])
+      if (context !== callerContext) locals.set(FiberRef.currentContext, [[id, context]])
+      locals.delete(FiberRef.interruptedCause)
+      return FiberRefs.unsafeMake(locals)
+    }
+  })
+  const finished = fiber.unsafePoll()
+  if (finished !== null) return handBack(fiber, locals, finished)
+
+  hold.onStop = () => fiber.unsafeInterruptAsFork(caller.id())
+  if (hold.stopped !== undefined) hold.onStop()
+  const ended = Effect.async<Exit.Exit<A, E>>((resume) => {
+    fiber.addObserver((exit) => resume(handBack(fiber, locals, exit)))
+  })
+  return Effect.catchAllCause(call.restore(ended), () => {
+    hold.stopAfterGrace("grace")
+    return ended
+  })
+}
+
+const handBack = <A, E>(
+  fiber: Fiber.RuntimeFiber<unknown>,
+  before: Locals,
+  ended: Exit.Exit<Exit.Exit<A, E>>
+): Effect.Effect<Exit.Exit<A, E>> => {
+  let effect: Effect.Effect<Exit.Exit<A, E>> = Exit.succeed(
+    Exit.isSuccess(ended) ? ended.value : (ended as Exit.Exit<never>)
+  )
+  fiber.getFiberRefs().locals.forEach((stack, ref) => {
+    const previous = before.get(ref)
+    if (stack === previous || ref === FiberRef.currentRuntimeFlags || ref === FiberRef.interruptedCause) return
+    const value: unknown = stack[0][1]
+    if (value !== (previous === undefined ? FiberRefs.getOrDefault(noRefs, ref) : previous[0][1]))
+      effect = Effect.zipRight(FiberRef.set(ref, value), effect)
+  })
+  return effect
+}

@@ -1,0 +1,81 @@
+import { PgClient } from "@effect/sql-pg/PgClient"
+import { TransactionConnection } from "@effect/sql/SqlClient"
+import * as Config from "effect/Config"
+import type { ConfigError } from "effect/ConfigError"
+import * as Context from "effect/Context"
+import * as Effect from "effect/Effect"
+import * as Layer from "effect/Layer"
+import type * as Scope from "effect/Scope"
+import type { StorageError } from "../Errors.js"
+import { type DurationInput, toMillis } from "../internal/options.js"
+import * as Storage from "../Storage.js"
+import { describe, storageError } from "../storage/failure.js"
+import { PostgresStorage } from "../storage/Transactions.js"
+import { makeBackend } from "./postgres/backend.js"
+import { migrate, parseTable, script } from "./postgres/migrate.js"
+import { ownPool } from "./postgres/ownPool.js"
+import { migrations } from "./postgres/schema.js"
+import { sweep } from "./postgres/sweep.js"
+import { makeBegin } from "./postgres/transactions.js"
+
+export { type OwnTransaction, type PostgresStorage, transaction } from "../storage/Transactions.js"
+
+/** The Postgres Layer's options. */
+export interface Options extends Storage.Options {
+  /** `name` or `schema.name`. Default `idempotency_keys`. */
+  readonly table?: string | undefined
+  /** Create or upgrade the table at start. With false, run `migrationSql()` yourself. Default true. */
+  readonly migrate?: boolean | undefined
+  /** How often expired rows are deleted. They stop counting on time either way. Default 10 seconds. */
+  readonly sweepInterval?: DurationInput | undefined
+}
+
+const defaultTable = "idempotency_keys"
+
+/**
+ * Storage on Postgres, and the guard's own transactions. Besides the client's pool it opens up to three connections of
+ * its own, so that claims are renewed however busy the handlers keep that pool.
+ *
+ * @example
+ * PostgresStorage.layer().pipe(Layer.provideMerge(PgClient.layer({ url: Redacted.make(url) })))
+ */
+export const layer = (options: Options = {}): Layer.Layer<Storage.Storage | PostgresStorage, StorageError, PgClient> =>
+  Layer.scopedContext(
+    Effect.gen(function* () {
+      const table = parseTable(options.table ?? defaultTable)
+      const sweepInterval = toMillis("sweepInterval", options.sweepInterval ?? "10 seconds")
+      const shared = yield* PgClient
+      yield* migrate(shared, migrations(table), options.migrate ?? true).pipe(
+        Effect.mapError((cause) => storageError("start", "", cause))
+      )
+      const own = yield* ownPool(shared, table, Storage.timeoutOf(options))
+      yield* sweep(own, table).pipe(
+        Effect.catchAll((cause) =>
+          Effect.annotateLogs(Effect.logWarning("Could not delete expired keys"), { detail: describe(cause) })
+        ),
+        Effect.delay(sweepInterval),
+        Effect.forever,
+        Effect.interruptible,
+        Effect.forkScoped
+      )
+      const storage = yield* Storage.make(makeBackend(own, table), options)
+      return Context.make(Storage.Storage, storage).pipe(
+        Context.add(PostgresStorage, { holds: storage.holds, begin: makeBegin(shared, table) })
+      )
+    }).pipe(
+      // A Layer that is built inside a transaction must not migrate in it.
+      Effect.mapInputContext((context: Context.Context<PgClient | Scope.Scope>) =>
+        Context.omit(TransactionConnection)(context)
+      )
+    )
+  )
+
+/** `layer`, with options from `Config`. */
+export const layerConfig = (
+  options: Config.Config.Wrap<Options>
+): Layer.Layer<Storage.Storage | PostgresStorage, StorageError | ConfigError, PgClient> =>
+  Layer.unwrapEffect(Effect.map(Config.unwrap(options), layer))
+
+/** The SQL that creates or upgrades the table, for your own migration tool. It is safe to run again. */
+export const migrationSql = (options: Pick<Options, "table"> = {}): string =>
+  script(migrations(parseTable(options.table ?? defaultTable)))

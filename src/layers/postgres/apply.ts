@@ -1,0 +1,73 @@
+import { type Operation, Reply } from "../../storage/Backend.js"
+import type { Table } from "./migrate.js"
+
+type Cell = string | number | null
+
+/** The arguments of the `apply` function, a column for each field. */
+export const columnsOf = (operations: ReadonlyArray<Operation>): Array<Array<Cell>> => {
+  const columns: Array<Array<Cell>> = [[], [], [], [], [], []]
+  const [kinds, keys, owners, fingerprints, bodies, lifetimes] = columns
+  // One statement cannot write a row twice, so a key's later operations only read.
+  const seen = new Set<string>()
+  for (const operation of operations) {
+    const isRepeat = seen.size === seen.add(operation.key).size
+    const isClaim = operation._tag === "Claim"
+    const isConfirm = operation._tag === "Confirm"
+    kinds!.push(isRepeat ? "-" : isClaim ? "c" : isConfirm ? "p" : "r")
+    keys!.push(operation.key)
+    owners!.push(operation.owner)
+    fingerprints!.push(isClaim || isConfirm ? (operation.fingerprint ?? null) : null)
+    bodies!.push(isClaim ? operation.holder : isConfirm ? operation.outcome : null)
+    lifetimes!.push(isClaim ? operation.ttl : isConfirm && operation.retention < Infinity ? operation.retention : null)
+  }
+  return columns
+}
+
+/** The statement that takes `columnsOf` as its parameters. `impatient` must be off in a transaction that goes on. */
+export const withParameters = (table: Table, impatient: boolean): string =>
+  `SELECT unnest(${table.sibling("apply")}($1, $2, $3, $4, $5, $6, ${impatient})) AS line`
+
+/** The same with its arguments written out: only such a statement can share a round trip with BEGIN or COMMIT. */
+export const withLiterals = (table: Table, operations: ReadonlyArray<Operation>): string =>
+  `SELECT unnest(${table.sibling("apply")}(${columnsOf(operations).map(arrayLiteral).join(", ")}, false)) AS line`
+
+// Two layers of quoting: the array's, then the string's. An E string reads the same whatever the server's settings.
+const arrayLiteral = (cells: ReadonlyArray<Cell>): string => {
+  const array = cells.map((cell) => (cell === null ? "NULL" : `"${String(cell).replace(/["\\]/g, "\\$&")}"`)).join(",")
+  return `E'{${array.replace(/['\\]/g, "$&$&")}}'`
+}
+
+/** Reads the function's lines. An operation without one was accepted. */
+export const toReplies = (operations: ReadonlyArray<Operation>, lines: ReadonlyArray<string>): Array<Reply> => {
+  const replies = operations.map((): Reply => Reply.accepted)
+  for (const line of lines) {
+    const stateAt = line.indexOf("|") + 1
+    const fingerprintAt = line.indexOf("|", stateAt + 2) + 1
+    const restAt = line.indexOf("|", fingerprintAt) + 1
+    const index = Number(line.slice(0, stateAt - 1)) - 1
+    const operation = operations[index]!
+    const isOwn = line.slice(stateAt + 2, fingerprintAt - 1) === operation.owner
+    const fingerprint = line.slice(fingerprintAt, restAt - 1) || undefined
+    replies[index] = toReply(operation, line[stateAt]!, isOwn, fingerprint, line.slice(restAt))
+  }
+  return replies
+}
+
+const toReply = (
+  operation: Operation,
+  state: string,
+  isOwn: boolean,
+  fingerprint: string | undefined,
+  rest: string
+): Reply => {
+  // Where the row is one that the operation would have changed, it did not get the lock.
+  const isOwnClaim = state === "c" && isOwn
+  if (operation._tag === "Release") return isOwnClaim ? Reply.locked : Reply.accepted
+  if (state === "-") return Reply.locked
+  if (operation._tag === "Confirm") return isOwnClaim ? Reply.locked : isOwn ? Reply.accepted : Reply.taken
+  if (state === "p") return { _tag: "Processed", fingerprint, outcome: rest }
+  if (state !== "c") return Reply.unreadable
+  const [age, expiresIn] = rest.split("|").map(Number) as [number, number]
+  if (!isOwn) return { _tag: "Held", fingerprint, age, expiresIn }
+  return expiresIn >= operation.ttl ? Reply.accepted : Reply.locked
+}

@@ -1,0 +1,130 @@
+import type { SqlClient } from "@effect/sql/SqlClient"
+import type { SqlError } from "@effect/sql/SqlError"
+import * as Effect from "effect/Effect"
+import { type Backend, type Operation, Reply, type State, type StoredRecord } from "../../storage/Backend.js"
+import { failed } from "../../storage/failure.js"
+import { columnsOf, toReplies, withParameters } from "./apply.js"
+import type { Table } from "./migrate.js"
+import { isLive, lockOf } from "./schema.js"
+
+/** Two batches keep the server busy while one waits for its commit to flush. */
+export const batchesUnderWay = 2
+
+const pageSize = 500
+
+// Lock timeout, deadlock and serialization failure: nothing was written, and a moment later it can be.
+const contention = new Set(["55P03", "40P01", "40001"])
+// Bad data, a constraint, a size limit: the fault of one operation.
+const oneOperationsFault = /^(22|23|54)/
+
+const codeOf = (error: SqlError): string => String((error.cause as { code?: unknown } | undefined)?.code)
+
+type Row = ReadonlyArray<string | null>
+
+/** Rows as arrays of text, so that a client's name transforms and type parsers have nothing to change. */
+export const queryRows = (
+  sql: SqlClient,
+  text: string,
+  params: ReadonlyArray<unknown>
+): Effect.Effect<ReadonlyArray<Row>, SqlError> =>
+  Effect.scoped(Effect.flatMap(sql.reserve, (connection) => connection.executeValues(text, params))) as Effect.Effect<
+    ReadonlyArray<Row>,
+    SqlError
+  >
+
+const epochMillis = (time: string): string => `floor(extract(epoch FROM ${time}) * 1000)::text`
+const stateOfRow =
+  "CASE WHEN r.format <> 1 THEN 'unreadable' WHEN r.outcome IS NULL THEN 'inFlight' ELSE 'processed' END"
+const recordColumns = `r.key, ${stateOfRow}, ${epochMillis("r.since")}, ${epochMillis("coalesce(r.lapses_at, r.expires_at)")}, r.holder, r.fingerprint, CASE r.format WHEN 1 THEN r.outcome END`
+
+const toStored = ([key, state, since, expiresAt, holder, fingerprint, outcome]: Row): StoredRecord => ({
+  key: key!,
+  state: state as State,
+  since: since == null ? undefined : Number(since),
+  expiresAt: expiresAt == null ? undefined : Number(expiresAt),
+  holder: holder ?? undefined,
+  fingerprint: fingerprint ?? undefined,
+  outcome: outcome ?? undefined
+})
+
+export const makeBackend = (sql: SqlClient, table: Table): Backend => {
+  const applyText = withParameters(table, true)
+
+  const execute = (operations: ReadonlyArray<Operation>): Effect.Effect<ReadonlyArray<Reply>, SqlError> =>
+    Effect.matchEffect(
+      Effect.suspend(() => queryRows(sql, applyText, columnsOf(operations))),
+      {
+        onSuccess: (rows) =>
+          Effect.succeed(
+            toReplies(
+              operations,
+              rows.map((row) => row[0]!)
+            )
+          ),
+        onFailure: (error) => {
+          const isContention = contention.has(codeOf(error))
+          if (!isContention && !oneOperationsFault.test(codeOf(error))) return Effect.fail(error)
+          if (operations.length === 1) return Effect.succeed([isContention ? Reply.locked : failed(error)])
+          // Halving finds the key to blame, and lets the rest through.
+          const middle = operations.length >> 1
+          return Effect.zipWith(execute(operations.slice(0, middle)), execute(operations.slice(middle)), (a, b) => [
+            ...a,
+            ...b
+          ])
+        }
+      }
+    )
+
+  // A claim in the guard's own transaction is invisible until it commits, but its lock is not.
+  const inspectText = `SELECT ${recordColumns} FROM ${table.name} r WHERE r.key = $1 AND ${isLive("now()")}
+    UNION ALL
+    SELECT $1, 'inFlight', ${epochMillis("a.xact_start")}, NULL,
+      concat('the transaction of Postgres backend ', l.pid, ' (', concat_ws(', ', a.application_name, host(a.client_addr)), ')'), NULL, NULL
+    FROM pg_locks l LEFT JOIN pg_stat_activity a USING (pid)
+    WHERE l.locktype = 'advisory' AND l.objsubid = 1 AND l.granted AND a.datname = current_database()
+      AND (l.classid::bigint << 32 | l.objid::bigint) = ${lockOf(table, "$1")}
+    LIMIT 1`
+
+  // Pages are cut before the state is looked at, so that each statement does bounded work.
+  const listText = `WITH page AS MATERIALIZED (
+      SELECT * FROM ${table.name} WHERE key >= $1 AND key > $2 ORDER BY key LIMIT $4
+    )
+    SELECT ${recordColumns} FROM page r
+    WHERE starts_with(r.key, $1) AND ${isLive("now()")} AND ($3::text IS NULL OR ${stateOfRow} = $3)
+    UNION ALL
+    SELECT max(key), NULL, NULL, NULL, NULL, NULL, NULL FROM page HAVING count(*) = $4 AND starts_with(max(key), $1)`
+
+  const forgetText = `WITH found AS (
+      SELECT r.key, ${isLive("now()")} AS live, r.outcome IS NULL AND r.format = 1 AND NOT $2 AS refused
+      FROM ${table.name} r WHERE r.key = $1 FOR UPDATE
+    ), deleted AS (
+      DELETE FROM ${table.name} r USING found WHERE r.key = found.key AND NOT (live AND refused)
+    )
+    SELECT CASE WHEN NOT live THEN 'absent' WHEN refused THEN 'inFlight' ELSE 'forgotten' END FROM found`
+
+  const inspect: Backend["inspect"] = (key) =>
+    Effect.map(queryRows(sql, inspectText, [key]), (rows) => rows[0] && toStored(rows[0]))
+
+  return {
+    execute,
+    // Each write takes an advisory lock, and Postgres budgets 64 of them for a connection.
+    batching: { size: 128, concurrency: batchesUnderWay },
+    inspect,
+    list: ({ cursor = "", prefix, state }) =>
+      Effect.map(
+        queryRows(sql, listText, [prefix, cursor, state ?? null, state === "inFlight" ? pageSize * 20 : pageSize]),
+        (rows) => ({
+          records: rows.filter((row) => row[1] !== null).map(toStored),
+          cursor: rows.find((row) => row[1] === null)?.[0] ?? undefined
+        })
+      ),
+    forget: (key, force) =>
+      Effect.gen(function* () {
+        const record = yield* inspect(key)
+        // No expiry marks a claim in an open transaction, which only the end of its connection can free.
+        if (record?.state === "inFlight" && record.expiresAt === undefined) return "inFlight"
+        const rows = yield* queryRows(sql, forgetText, [key, force])
+        return (rows[0]?.[0] ?? "absent") as "absent" | "inFlight" | "forgotten"
+      })
+  }
+}

@@ -1,0 +1,102 @@
+import type { Migrations, Table } from "./migrate.js"
+
+/** Whether the row `r` still counts at `at`. */
+export const isLive = (at: string): string => `coalesce(r.lapses_at, r.expires_at, 'infinity') > ${at}`
+
+/** The advisory lock that every writer of a key takes first, and never waits for. */
+export const lockOf = (table: Table, key: string): string =>
+  `hashtextextended(${key}, '${table.name}'::regclass::oid::bigint)`
+
+const operations = `unnest(kinds, keys, owners, fingerprints, bodies, lifetimes)
+      WITH ORDINALITY AS op(kind, key, owner, fingerprint, body, lifetime, i)`
+
+const millis = (interval: string): string => `round(extract(epoch FROM ${interval}) * 1000)`
+
+// "<index>|<state>|<owner>|<fingerprint>|<rest>": the outcome if processed, "<age>|<time left>" if in flight.
+const line = `op.i || CASE
+          WHEN r.format <> 1 THEN '|u|||'
+          WHEN r.outcome IS NOT NULL THEN concat('|p|', r.owner, '|', r.fingerprint, '|', r.outcome)
+          ELSE concat('|c|', r.owner, '|', r.fingerprint, '|', ${millis("at - r.since")}, '|', ${millis("r.lapses_at - at")})
+        END`
+
+const ownClaim = (owner: string): string => `(r.owner = ${owner} AND r.outcome IS NULL AND r.format = 1)`
+
+/**
+ * A claim's expiry has its own, unindexed column, so that renewing or confirming a row can leave the indexes alone.
+ *
+ * `apply` runs a batch: claims (c), confirms (p), releases (r), and reads (-) for a key's second operation. It returns a
+ * line for each operation that may not have been accepted. It is a function because that keeps its plans, even through
+ * PgBouncer, and gives each step a fresh snapshot. The settings stop a plan made for an empty table from outliving it.
+ */
+const version1 = (table: Table): string => `CREATE TABLE IF NOT EXISTS ${table.name} (
+  since timestamptz NOT NULL,
+  lapses_at timestamptz,
+  expires_at timestamptz,
+  format smallint NOT NULL DEFAULT 1,
+  key text COLLATE "C" PRIMARY KEY,
+  owner text NOT NULL,
+  holder text,
+  fingerprint text,
+  outcome text
+);
+CREATE INDEX IF NOT EXISTS ${table.index("expiry")} ON ${table.name} (expires_at) WHERE expires_at IS NOT NULL;
+CREATE OR REPLACE FUNCTION ${table.sibling("apply")}(
+  kinds "char"[], keys text[], owners text[], fingerprints text[], bodies text[], lifetimes float8[], impatient boolean
+) RETURNS text[] LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+  at timestamptz := clock_timestamp();
+  lines text[];
+  unanswered bigint[];
+  written bigint;
+  deleted bigint := 0;
+BEGIN
+  -- Duplicates are answered by a plain read, which locks nothing and leaves nothing to flush.
+  SELECT array_agg(line) FILTER (WHERE line IS NOT NULL), array_agg(i) FILTER (WHERE line IS NULL) INTO lines, unanswered
+  FROM (
+    SELECT op.i, CASE WHEN op.kind IN ('c', '-') THEN (
+        SELECT ${line}
+        FROM ${table.name} r WHERE r.key = op.key AND ${isLive("at")} AND NOT ${ownClaim("op.owner")}
+      ) END AS line
+    FROM ${operations}
+    OFFSET 0
+  ) answers;
+  IF unanswered IS NULL THEN RETURN lines; END IF;
+
+  -- Only a session that takes no advisory lock, such as an operator's, can make the writes wait.
+  IF impatient THEN PERFORM set_config('lock_timeout', '100ms', true); END IF;
+  INSERT INTO ${table.name} AS r (since, lapses_at, expires_at, key, owner, holder, fingerprint, outcome)
+  SELECT at,
+    CASE op.kind WHEN 'c' THEN at + op.lifetime * interval '1 ms' END,
+    CASE op.kind WHEN 'p' THEN at + op.lifetime * interval '1 ms' END,
+    op.key, op.owner, CASE op.kind WHEN 'c' THEN op.body END, op.fingerprint, CASE op.kind WHEN 'p' THEN op.body END
+  FROM ${operations}
+  WHERE CASE WHEN op.kind IN ('c', 'p') AND op.i = ANY (unanswered) THEN pg_try_advisory_xact_lock(${lockOf(table, "op.key")}) END
+  ON CONFLICT (key) DO UPDATE SET
+    since = CASE WHEN excluded.outcome IS NULL AND r.lapses_at > at THEN r.since ELSE at END,
+    lapses_at = excluded.lapses_at, expires_at = excluded.expires_at, format = 1, owner = excluded.owner,
+    holder = excluded.holder, fingerprint = excluded.fingerprint, outcome = excluded.outcome
+  WHERE ${ownClaim("excluded.owner")} OR NOT ${isLive("at")};
+  GET DIAGNOSTICS written = ROW_COUNT;
+
+  IF 'r' = ANY (kinds) THEN
+    DELETE FROM ${table.name} r
+    WHERE r.key = ANY (ARRAY(
+      SELECT op.key FROM ${operations}
+      WHERE CASE WHEN op.kind = 'r' THEN pg_try_advisory_xact_lock(${lockOf(table, "op.key")}) END
+    )) AND ${ownClaim("owners[array_position(keys, r.key)]")};
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+  END IF;
+  IF written + deleted = cardinality(unanswered) THEN RETURN lines; END IF;
+
+  -- Some were refused or locked out. What their rows hold now says which.
+  RETURN lines || ARRAY(
+    SELECT coalesce((
+        SELECT ${line}
+        FROM ${table.name} r WHERE r.key = op.key AND ${isLive("at")}
+      ), op.i || '|-|||')
+    FROM ${operations}
+    WHERE op.i = ANY (unanswered)
+  );
+END $$;`
+
+export const migrations = (table: Table): Migrations => ({ table, steps: [version1(table)] })

@@ -1,0 +1,206 @@
+import * as Effect from "effect/Effect"
+import * as Exit from "effect/Exit"
+import { ClaimLost, type StorageError } from "../Errors.js"
+import type { Claim, Confirm, Operation, Reply } from "./Backend.js"
+import { Request } from "./Batcher.js"
+import { describe, layerClosed, storageError } from "./failure.js"
+import { type Claimant, type Found, heldUnseen, Hold } from "./Hold.js"
+import type { Holds } from "./Holds.js"
+
+// A claim survives two failed renewals in a row, and failures are retried sooner than that.
+const renewalsPerTtl = 3
+// In a long outage the oldest failed claims are the ones that may have landed. Any others lapse by themselves.
+const maxPendingReleases = 10_000
+
+/** Claims a key in storage, unless this process holds it already. */
+export const claimKey = (holds: Holds, claimant: Claimant, key: string): Effect.Effect<Hold | Found, StorageError> => {
+  if (holds.refuses(claimant)) return Exit.fail(storageError("claim", key, layerClosed))
+  const now = holds.background.now()
+  const local = holds.get(key)
+  if (local !== undefined) return Exit.succeed(local.found(now))
+  const { fingerprint, limits } = claimant
+  const claim: Claim = {
+    _tag: "Claim",
+    key,
+    owner: holds.newOwner(),
+    holder: holds.holder,
+    fingerprint,
+    ttl: limits.claimTtl
+  }
+  return sendClaim(holds, claimant, claim, now, true)
+}
+
+const sendClaim = (
+  holds: Holds,
+  claimant: Claimant,
+  claim: Claim,
+  now: number,
+  isFirst: boolean
+): Effect.Effect<Hold | Found, StorageError> => {
+  const request = holds.batcher.send(claim, now)
+  if (!(request instanceof Request)) return onClaimReply(holds, claimant, claim, measured(claimant, request, 0), now)
+  const undo = (reply: Reply): void => {
+    if (request.sent && mayHaveLanded(reply)) releaseLater(holds, claim)
+  }
+  request.onLate = undo
+  return Effect.matchCauseEffect(claimant.restore(request.await()), {
+    onFailure: (interrupted) => {
+      request.listen(undo)
+      return Effect.failCause(interrupted)
+    },
+    onSuccess: (reply) => {
+      measured(claimant, reply, request.latency)
+      if (reply._tag === "Failed") undo(reply)
+      // An answer this slow may describe a claim that has lapsed since.
+      if (reply._tag === "Accepted" && isFirst && request.latency >= claim.ttl / 2) {
+        return sendClaim(holds, claimant, claim, holds.background.now(), false)
+      }
+      return onClaimReply(holds, claimant, claim, reply, now)
+    }
+  })
+}
+
+const onClaimReply = (
+  holds: Holds,
+  claimant: Claimant,
+  claim: Claim,
+  reply: Reply,
+  sentAt: number
+): Effect.Effect<Hold | Found, StorageError> => {
+  switch (reply._tag) {
+    case "Accepted": {
+      const local = holds.get(claim.key)
+      if (local === undefined) return Exit.succeed(new ClaimHold(holds, claimant, claim, sentAt))
+      // Storage let an earlier claim of this process lapse, but that run still counts.
+      releaseLater(holds, claim)
+      return Exit.succeed(local.found(sentAt))
+    }
+    case "Locked":
+    case "Taken":
+      return Exit.succeed(heldUnseen)
+    case "Failed":
+      return Exit.fail(storageError("claim", claim.key, reply.cause))
+    default:
+      return Exit.succeed(reply)
+  }
+}
+
+const mayHaveLanded = (reply: Reply): boolean => reply._tag === "Accepted" || reply._tag === "Failed"
+
+const measured = (claimant: Claimant, reply: Reply, latency: number): Reply => {
+  claimant.metrics.storageLatency(latency)
+  if (reply._tag === "Failed") claimant.metrics.storageErrors(1)
+  return reply
+}
+
+const releaseLater = (holds: Holds, { key, owner, ttl }: Claim): void => {
+  if (holds.retries.size >= maxPendingReleases) return
+  holds.retries.add({ _tag: "Release", key, owner }, ttl, () => holds.waiters.wakeOne(key))
+}
+
+/** A claim in storage: renewed while its handler runs, and until its confirm has landed. */
+class ClaimHold extends Hold {
+  readonly #claim: Claim
+  #unconfirmedOutcome: string | undefined = undefined
+  #settled = false
+
+  constructor(holds: Holds, claimant: Claimant, claim: Claim, sentAt: number) {
+    super(holds, claimant, sentAt)
+    this.#claim = claim
+    this.slot = claim.key
+    this.renewAt = sentAt + claim.ttl / renewalsPerTtl
+    holds.add(this)
+  }
+
+  override found(now: number): Found {
+    const { fingerprint, ttl } = this.#claim
+    return this.#unconfirmedOutcome === undefined
+      ? { _tag: "Held", fingerprint, age: now - this.since, expiresIn: ttl }
+      : { _tag: "Processed", fingerprint, outcome: this.#unconfirmedOutcome }
+  }
+
+  override renew(now: number): void {
+    const period = this.#claim.ttl / renewalsPerTtl
+    // The next one is due whether or not this one is answered: it may have gone down a dead connection.
+    this.renewAt = now + period
+    const afterSettling = (reply: Reply): void => {
+      if (this.#settled && mayHaveLanded(reply)) releaseLater(this.holds, this.#claim)
+    }
+    const onReply = (reply: Reply): void => {
+      if (this.#settled) return afterSettling(reply)
+      if (reply._tag === "Accepted") return
+      if (reply._tag !== "Failed" && reply._tag !== "Locked") return this.stop("taken")
+      const failedAt = this.holds.background.now()
+      this.renewAt = Math.min(this.renewAt, failedAt + period / 4)
+      this.holds.remind(this.renewAt, failedAt)
+    }
+    const request = this.holds.batcher.send(this.#claim, now)
+    if (!(request instanceof Request)) return onReply(measured(this.claimant, request, 0))
+    request.onLate = afterSettling
+    request.listen((reply) => onReply(measured(this.claimant, reply, request.latency)))
+  }
+
+  override confirm(outcome: string): Effect.Effect<void, ClaimLost> {
+    this.running = false
+    const { fingerprint, key, owner } = this.#claim
+    const { retention } = this.claimant.limits
+    const confirm: Confirm = { _tag: "Confirm", key, owner, fingerprint, outcome, retention }
+    return this.#send(confirm, (reply) => {
+      if (reply._tag === "Failed") return this.#confirmLater(confirm, reply.cause)
+      return this.#onConfirmed(reply) ? Exit.void : Exit.fail(new ClaimLost({ key, reason: "taken" }))
+    })
+  }
+
+  override release(): Effect.Effect<void> {
+    this.running = false
+    this.#settled = true
+    this.holds.remove(this)
+    const { key, owner } = this.#claim
+    return this.#send({ _tag: "Release", key, owner }, (reply) => {
+      if (reply._tag === "Failed") releaseLater(this.holds, this.#claim)
+      else this.holds.waiters.wakeOne(key)
+      return Exit.void
+    })
+  }
+
+  #send<E>(operation: Operation, onReply: (reply: Reply) => Effect.Effect<void, E>): Effect.Effect<void, E> {
+    const request = this.holds.batcher.send(operation, this.holds.background.now())
+    if (!(request instanceof Request)) return onReply(measured(this.claimant, request, 0))
+    return Effect.async((resume) =>
+      request.listen((reply) => resume(onReply(measured(this.claimant, reply, request.latency))))
+    )
+  }
+
+  #onConfirmed(reply: Reply): boolean {
+    this.#settled = true
+    this.holds.remove(this)
+    this.holds.waiters.wakeAll(this.#claim.key)
+    if (reply._tag === "Accepted") return true
+    if (reply._tag !== "Failed" && this.stopped === undefined) this.claimant.metrics.lostClaims(1)
+    return false
+  }
+
+  // The work is done, so releasing would repeat it. Until storage answers, this process remembers in its place.
+  #confirmLater(confirm: Confirm, cause: unknown): Effect.Effect<void, ClaimLost> {
+    const { key } = confirm
+    if (this.stopped === "taken") return Exit.fail(new ClaimLost({ key, reason: "taken" }))
+    this.#unconfirmedOutcome = confirm.outcome
+    if (this.holds.get(key) === undefined) {
+      this.slot = key
+      this.holds.add(this)
+    }
+    this.claimant.metrics.pendingConfirms(1)
+    this.holds.waiters.wakeAll(key)
+    this.holds.retries.add(confirm, Infinity, (reply) => {
+      this.claimant.metrics.pendingConfirms(-1)
+      if (this.#onConfirmed(reply) || reply._tag === "Failed") return
+      const warning = Effect.logWarning(
+        "Another worker took a key before its run was recorded: the handler may have run twice"
+      )
+      this.holds.background.fork(Effect.annotateLogs(warning, { key }))
+    })
+    return Effect.logWarning("Storage failed at confirm, which is retried in the background").pipe(
+      Effect.annotateLogs({ key, detail: describe(cause) })
+    )
+  }
+}

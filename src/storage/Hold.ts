@@ -1,0 +1,106 @@
+import type * as Context from "effect/Context"
+import * as Effect from "effect/Effect"
+import type { ClaimLost, StorageError } from "../Errors.js"
+import type { Held, Processed, Unreadable } from "./Backend.js"
+import type { Holds } from "./Holds.js"
+import type { Limits } from "./limits.js"
+import type { Metrics } from "./metrics.js"
+
+/** What storage needs to know about one guarded call. */
+export interface Claimant {
+  /** The stored key; none for a keyless call. */
+  readonly key: string | undefined
+  readonly fingerprint: string | undefined
+  readonly limits: Limits
+  readonly metrics: Metrics
+  /** The hold of the guard that this call runs inside. */
+  readonly outer: Hold | undefined
+  /** Gives a wait the caller's own interruptibility. */
+  readonly restore: <A, E>(effect: Effect.Effect<A, E>) => Effect.Effect<A, E>
+}
+
+/** What stands in a claim's way. */
+export type Found = Held | Processed | Unreadable
+
+/** A key whose holder cannot be seen, such as an open transaction. */
+export const heldUnseen: Held = { _tag: "Held", fingerprint: undefined, age: 0, expiresIn: Infinity }
+
+/** Why a handler was told to stop: its caller's `grace` ran out, or its claim is lost. */
+export type StopReason = "grace" | ClaimLost["reason"]
+
+/**
+ * The right to run a handler, from claim to settlement. This base holds nothing in storage, and serves keyless calls.
+ * `confirm` and `release` act when they are called; their Effects only wait for the answer.
+ */
+export class Hold {
+  readonly _tag = "Hold"
+  readonly holds: Holds
+  readonly claimant: Claimant
+  readonly since: number
+  /** Where `Holds` files it: under its key, or under itself. */
+  slot: string | Hold = this
+  running = true
+  stopped: StopReason | undefined = undefined
+  onStop: (() => void) | undefined = undefined
+  stopAt: number
+  stopReason: StopReason = "maxRun"
+  renewAt = Infinity
+  isBatch = false
+  downstreamKey: string | undefined = undefined
+
+  constructor(holds: Holds, claimant: Claimant, since: number) {
+    this.holds = holds
+    this.claimant = claimant
+    this.since = since
+    this.stopAt = since + claimant.limits.maxRun
+  }
+
+  covers(key: string): boolean {
+    return this.claimant.key === key
+  }
+
+  /** What a duplicate in this process is told, without asking storage. */
+  found(_now: number): Found {
+    return heldUnseen
+  }
+
+  /** What the handler needs on top of its caller's context. */
+  provide(context: Context.Context<never>): Context.Context<never> {
+    return context
+  }
+
+  renew(_now: number): void {}
+
+  confirm(_outcome: string, _isFinalError: boolean): Effect.Effect<void, ClaimLost | StorageError> {
+    return this.release()
+  }
+
+  release(): Effect.Effect<void> {
+    this.running = false
+    this.holds.remove(this)
+    return Effect.void
+  }
+
+  /** Lets the handler go on for `grace` at most. */
+  stopAfterGrace(reason: StopReason): void {
+    const { grace } = this.claimant.limits
+    if (grace === 0) return this.stop(reason)
+    const now = this.holds.background.now()
+    if (now + grace >= this.stopAt) return
+    this.stopAt = now + grace
+    this.stopReason = reason
+    this.holds.remind(this.stopAt, now)
+  }
+
+  stop(reason: StopReason): void {
+    if (!this.running) return
+    // A handler that ignores its interruption keeps its claim, but never past maxRun.
+    this.stopAt = this.since + this.claimant.limits.maxRun
+    this.stopReason = "maxRun"
+    if (reason === "maxRun" || reason === "taken") this.holds.remove(this)
+    if (this.stopped !== undefined) return
+    this.stopped = reason
+    if (reason !== "grace") this.claimant.metrics.lostClaims(1)
+    this.onStop?.()
+  }
+}

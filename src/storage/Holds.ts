@@ -1,0 +1,142 @@
+import * as Effect from "effect/Effect"
+import { randomBytes } from "node:crypto"
+import type { Backend } from "./Backend.js"
+import { Alarm, type Background } from "./Background.js"
+import { Batcher } from "./Batcher.js"
+import { Deadlines } from "./Deadlines.js"
+import type { Claimant, Hold } from "./Hold.js"
+import type { Limits } from "./limits.js"
+import { Retries } from "./Retries.js"
+import { Waiters } from "./Waiters.js"
+
+const closePoll = 10
+const stillClockCheck = 250
+
+/** One Layer's runs in flight. A single loop renews their claims and stops those that run too long. */
+export class Holds {
+  readonly background: Background
+  readonly deadlines: Deadlines
+  readonly batcher: Batcher
+  readonly retries: Retries
+  readonly waiters: Waiters
+  readonly defaults: Limits
+  readonly holder: string
+  #closing = false
+  readonly #holds = new Map<string | Hold, Hold>()
+  readonly #alarm: Alarm
+  readonly #tokenPrefix = randomBytes(6).toString("base64url")
+  #tokens = 0
+
+  constructor(
+    backend: Backend,
+    background: Background,
+    settings: { readonly defaults: Limits; readonly timeout: number; readonly holder: string }
+  ) {
+    this.background = background
+    this.defaults = settings.defaults
+    this.holder = settings.holder
+    this.deadlines = new Deadlines(background, settings.timeout)
+    this.batcher = new Batcher(backend, background, this.deadlines)
+    this.retries = new Retries(background, this.batcher)
+    this.waiters = new Waiters(background)
+    this.#alarm = new Alarm(background, (now) => this.#step(now))
+  }
+
+  newOwner(): string {
+    return this.#tokenPrefix + (this.#tokens++).toString(36)
+  }
+
+  /** While the Layer closes, only handlers that are finishing may go on to their next step. */
+  refuses(claimant: Claimant): boolean {
+    return this.#closing && claimant.outer?.running !== true
+  }
+
+  get(key: string): Hold | undefined {
+    return this.#holds.size === 0 ? undefined : this.#holds.get(key)
+  }
+
+  add(hold: Hold): void {
+    this.#holds.set(hold.slot, hold)
+    this.remind(Math.min(hold.renewAt, hold.stopAt), hold.since)
+    if (this.#closing) hold.stopAfterGrace("closed")
+  }
+
+  remove(hold: Hold): void {
+    this.#holds.delete(hold.slot)
+    // Removing it again must not evict the key's next holder.
+    hold.slot = hold
+    if (this.#holds.size === 0) this.#alarm.rest()
+  }
+
+  remind(at: number, now: number): void {
+    this.#alarm.set(at, now)
+  }
+
+  /** Gives running handlers their `grace`, then storage its `timeout` to record what is unsettled. */
+  close(): Effect.Effect<void> {
+    return Effect.suspend(() => {
+      this.#closing = true
+      this.waiters.close()
+      this.retries.hurry()
+      const now = this.background.now()
+      let lastStop = now
+      for (const hold of this.#holds.values()) {
+        if (!hold.running) continue
+        hold.stopAfterGrace("closed")
+        lastStop = Math.max(lastStop, Math.min(hold.stopAt, now + hold.claimant.limits.grace))
+      }
+      return Effect.flatMap(this.#drained(lastStop + this.deadlines.timeout), () => this.#shutDown())
+    })
+  }
+
+  #step(now: number): number {
+    let next = Infinity
+    for (const hold of this.#holds.values()) {
+      if (hold.running && hold.stopAt <= now) hold.stop(hold.stopReason)
+      if (hold.stopped === "maxRun" && hold.running) continue
+      // Renewing a little early lets neighbours share a ring and a batch.
+      if (hold.renewAt <= now + hold.claimant.limits.claimTtl / 20) hold.renew(now)
+      next = Math.min(next, hold.renewAt, hold.running ? hold.stopAt : Infinity)
+    }
+    // Many holds ring less often, so that going through them stays a small share of the time.
+    return Math.max(next, now + this.#holds.size / 1000)
+  }
+
+  #drained(limit: number): Effect.Effect<void> {
+    const idle = (): boolean => this.#holds.size === 0 && this.retries.size === 0 && this.deadlines.idle
+    if (idle()) return Effect.void
+    return Effect.async((resume) => {
+      const finish = (): void => {
+        alarm.cancel()
+        clearInterval(stillClock)
+        resume(Effect.void)
+      }
+      const alarm = new Alarm(this.background, (now) => {
+        if (!idle() && now < limit) return now + closePoll
+        finish()
+        return Infinity
+      })
+      // A TestClock that nobody advances any more would never reach the limit.
+      let seen = this.background.now()
+      const stillClock = setInterval(() => {
+        const now = this.background.now()
+        if (now === seen) finish()
+        seen = now
+      }, stillClockCheck)
+      alarm.set(seen, seen)
+    })
+  }
+
+  #shutDown(): Effect.Effect<void> {
+    const unconfirmed = [...this.#holds.values()].filter((hold) => !hold.running).map((hold) => hold.claimant.key)
+    for (const hold of this.#holds.values()) hold.stop("closed")
+    this.batcher.close()
+    this.retries.close()
+    this.deadlines.close()
+    this.#alarm.cancel()
+    if (unconfirmed.length === 0) return Effect.void
+    return Effect.logError("The Layer closed before storage recorded these runs; a redelivery can repeat them").pipe(
+      Effect.annotateLogs({ count: unconfirmed.length, keys: unconfirmed.slice(0, 100) })
+    )
+  }
+}

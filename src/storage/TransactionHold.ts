@@ -1,0 +1,135 @@
+import type * as Context from "effect/Context"
+import * as Effect from "effect/Effect"
+import * as Exit from "effect/Exit"
+import type { StorageError } from "../Errors.js"
+import { type Claim, type Confirm, type Failed, Reply } from "./Backend.js"
+import type { Pending } from "./Deadlines.js"
+import { layerClosed, storageError } from "./failure.js"
+import { type Claimant, type Found, heldUnseen, Hold } from "./Hold.js"
+import type { Session, Transactions } from "./Transactions.js"
+
+/** A key to claim, with its fingerprint. */
+export type Wanted = Pick<Claim, "key" | "fingerprint">
+
+/** Claims one key, or none for a keyless call, in a new transaction. A duplicate's transaction ends at once. */
+export const claimInTransaction = (
+  transactions: Transactions,
+  claimant: Claimant,
+  undoable: boolean
+): Effect.Effect<Hold | Found, StorageError> => {
+  const { fingerprint, key } = claimant
+  if (key === undefined) return begin(transactions, claimant, [], undoable)
+  const local = transactions.holds.get(key)
+  if (local !== undefined) return Exit.succeed(local.found(transactions.holds.background.now()))
+  return Effect.flatMap(begin(transactions, claimant, [{ key, fingerprint }], undoable), (hold) => {
+    const found = hold.inTheWay[0]
+    return found === undefined ? Exit.succeed<Hold | Found>(hold) : Effect.as(hold.release(), found)
+  })
+}
+
+/** Opens a transaction and claims in it whichever keys are free. */
+export const begin = (
+  transactions: Transactions,
+  claimant: Claimant,
+  wanted: ReadonlyArray<Wanted>,
+  undoable: boolean
+): Effect.Effect<TransactionHold, StorageError> => {
+  const { holds } = transactions
+  const firstKey = wanted[0]?.key ?? ""
+  if (holds.refuses(claimant)) return Exit.fail(storageError("claim", firstKey, layerClosed))
+  const owner = holds.newOwner()
+  const ttl = claimant.limits.claimTtl
+  const claims = wanted.map(({ fingerprint, key }): Claim => ({
+    _tag: "Claim",
+    key,
+    owner,
+    holder: holds.holder,
+    fingerprint,
+    ttl
+  }))
+  const pending = holds.deadlines.start(transactions.begin(claims, undoable))
+  const undo = (session: Session | Failed): void => {
+    if (session._tag === "Session") holds.deadlines.start(Effect.as(session.rollback, Reply.accepted))
+  }
+  pending.onLate = undo
+  return Effect.matchCauseEffect(claimant.restore(pending.await()), {
+    onFailure: (interrupted) => {
+      pending.listen(undo)
+      return Effect.failCause(interrupted)
+    },
+    onSuccess: (session) => {
+      measure(claimant, pending)
+      if (session._tag === "Session") return Exit.succeed(new TransactionHold(transactions, claimant, claims, session))
+      return Exit.fail(storageError("claim", firstKey, session.cause))
+    }
+  })
+}
+
+const measure = <A extends { readonly _tag: string }>(claimant: Claimant, pending: Pending<A>): void => {
+  claimant.metrics.storageLatency(pending.latency)
+  if (pending.answer?._tag === "Failed") claimant.metrics.storageErrors(1)
+}
+
+const inTheWay = (reply: Reply): Found | undefined => {
+  if (reply._tag === "Accepted") return undefined
+  return reply._tag === "Held" || reply._tag === "Processed" || reply._tag === "Unreadable" ? reply : heldUnseen
+}
+
+/** Claims that last as long as their transaction, so they need no renewal. */
+export class TransactionHold extends Hold {
+  /** For each wanted key, what kept it from being claimed. */
+  readonly inTheWay: ReadonlyArray<Found | undefined>
+  readonly #claims: ReadonlyArray<Claim>
+  readonly #session: Session
+
+  constructor({ holds }: Transactions, claimant: Claimant, claims: ReadonlyArray<Claim>, session: Session) {
+    super(holds, claimant, holds.background.now())
+    this.inTheWay = session.replies.map(inTheWay)
+    this.#claims = claims.filter((_, index) => this.inTheWay[index] === undefined)
+    this.#session = session
+    const { key } = claimant
+    if (key !== undefined && this.#claims.length > 0 && holds.get(key) === undefined) this.slot = key
+    holds.add(this)
+  }
+
+  override covers(key: string): boolean {
+    return this.#claims.some((claim) => claim.key === key)
+  }
+
+  override provide(context: Context.Context<never>): Context.Context<never> {
+    return this.#session.provide(context)
+  }
+
+  override confirm(outcome: string, isFinalError: boolean): Effect.Effect<void, StorageError> {
+    const { retention } = this.claimant.limits
+    const confirms = this.#claims.map(({ fingerprint, key, owner }): Confirm => ({
+      _tag: "Confirm",
+      key,
+      owner,
+      fingerprint,
+      outcome,
+      retention
+    }))
+    return Effect.flatMap(this.#end(this.#session.commit(confirms, isFinalError)), (reply) => {
+      for (const { key } of this.#claims) this.holds.waiters.wakeAll(key)
+      if (reply._tag !== "Failed") return Exit.void
+      return Exit.fail(storageError("commit", this.#claims[0]?.key ?? "", reply.cause))
+    })
+  }
+
+  override release(): Effect.Effect<void> {
+    return Effect.map(this.#end(this.#session.rollback), () => {
+      for (const { key } of this.#claims) this.holds.waiters.wakeOne(key)
+    })
+  }
+
+  #end(statement: Effect.Effect<void, unknown>): Effect.Effect<Reply> {
+    this.running = false
+    const pending = this.holds.deadlines.start(Effect.as(statement, Reply.accepted))
+    return Effect.map(pending.await(), (reply) => {
+      measure(this.claimant, pending)
+      this.holds.remove(this)
+      return reply
+    })
+  }
+}

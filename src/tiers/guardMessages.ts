@@ -1,0 +1,59 @@
+import * as Duration from "effect/Duration"
+import * as Effect from "effect/Effect"
+import { InFlight, type InvalidKey } from "../Errors.js"
+import { type AnyPolicy, checkPolicy } from "../guard/Call.js"
+import type { Space } from "../guard/Space.js"
+import { guard } from "../Idempotency.js"
+import type { Guarded } from "./MessageOptions.js"
+
+export type AnyHandler<M = unknown> = (message: M) => Effect.Effect<unknown, unknown, unknown>
+export type AnyGuarded = Guarded<unknown, unknown, unknown, unknown>
+
+/** A message tier's options without their type parameters. */
+export interface AnyOptions extends AnyPolicy {
+  readonly key?: ((message: unknown) => unknown) | undefined
+  readonly source?: ((message: unknown) => unknown) | null | undefined
+  readonly fingerprint?: ((message: unknown) => unknown) | null | undefined
+  readonly unsafeDropInFlight?: boolean | undefined
+}
+
+type Fields = { readonly id?: unknown; readonly source?: unknown } | null | undefined
+
+/** How a tier gets from a message to its stored key. */
+export const keyReader = (
+  space: Space,
+  options: AnyOptions
+): ((message: unknown) => string | undefined | InvalidKey) => {
+  const { key = (message) => (message as Fields)?.id, source = (message) => (message as Fields)?.source } = options
+  return (message) => space.keyFrom(source?.(message), key(message))
+}
+
+export const orThrow = (key: string | undefined | InvalidKey): string | undefined => {
+  if (typeof key === "object") throw key
+  return key
+}
+
+/** Puts a handler behind the guard. Bad options throw here, at start-up, rather than at the first message. */
+export const guardMessages = (space: Space, handler: AnyHandler, options: AnyOptions): AnyGuarded => {
+  checkPolicy(options)
+  const { fingerprint, unsafeDropInFlight } = options
+  const policy = unsafeDropInFlight === true ? { ...options, wait: Duration.zero } : options
+  const readKey = keyReader(space, options)
+  const guarded: AnyHandler = (message) =>
+    Effect.suspend(() => {
+      const key = readKey(message)
+      if (typeof key === "object") return Effect.fail(key)
+      const run = guard(
+        { space, policy, key, fingerprint: fingerprint?.(message) },
+        Effect.suspend(() => handler(message))
+      )
+      if (unsafeDropInFlight !== true) return run
+      // Only this key's InFlight: one from a guard inside the handler means that the work is not done.
+      return Effect.catchIf(
+        run,
+        (error) => error instanceof InFlight && error.key === key,
+        () => Effect.void
+      )
+    })
+  return Object.assign(guarded, { keyOf: (message: unknown) => orThrow(readKey(message)) })
+}
