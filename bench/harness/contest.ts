@@ -20,7 +20,7 @@ export interface Method {
   readonly progress: (step: string) => void
 }
 
-interface Reading extends Pick<Sample, "calls" | "p50" | "p99"> {
+interface Reading extends Pick<Sample, "p50" | "p99"> {
   readonly row: string
   readonly value: number
 }
@@ -33,7 +33,7 @@ interface Runner {
   void?: string
 }
 
-const warmUpCalls = 10_000
+const longestWarmUpMillis = 3000
 
 const machine = `${cpus().length} x ${cpus()[0]?.model}, ${Math.round(totalmem() / 2 ** 30)} GiB, Node ${process.versions.node}`
 
@@ -90,18 +90,28 @@ export const contest = async (scenario: Scenario, method: Method): Promise<Resul
     }
   }
 
-  const round = async ({ entry, store }: Runner, remote: Remote, warmUp: boolean): Promise<Array<Reading>> => {
+  const round = async ({ entry, store }: Runner, remote: Remote, measured: boolean): Promise<Array<Reading>> => {
     if (scenario.fill === undefined) await store.empty()
     const readings: Array<Reading> = []
     for (const phase of phases) {
       const profile =
-        method.profiles === undefined || warmUp || entry.role !== "ours"
+        method.profiles === undefined || !measured || entry.role !== "ours"
           ? undefined
           : join(method.profiles, `${slug(`${scenario.id} ${entry.name} ${phase}`)}.cpuprofile`)
-      const sample = await remote.run(phase, { seconds }, profile)
+      const sample = await remote.run(phase, { seconds: measured ? seconds : Math.min(seconds / 2, 0.5) }, profile)
       readings.push({ ...sample, row: phase, value: sample.calls / sample.seconds })
     }
     return readings
+  }
+
+  /** Short rounds until the rate stops climbing: the more code a contestant has, the longer V8 takes to optimise it. */
+  const warmUp = async (runner: Runner, remote: Remote): Promise<void> => {
+    const deadline = performance.now() + (method.quick ? 0 : longestWarmUpMillis)
+    let [before, rate] = [0, 0]
+    do {
+      before = rate
+      rate = (await round(runner, remote, false))[0]?.value ?? 0
+    } while (rate > before * 1.05 && performance.now() < deadline)
   }
 
   method.progress("starting")
@@ -128,20 +138,17 @@ export const contest = async (scenario: Scenario, method: Method): Promise<Resul
       await store.empty()
       const { calls } = await remote.run("first", { seconds: 100, calls: keys })
       expectCount("keys stored", calls, keys)
-      for (const [row, bytes] of Object.entries(await weigh.bytes(store)))
-        readings.push({ row, calls: keys, value: bytes / keys })
+      for (const [row, bytes] of Object.entries(await weigh.bytes(store))) readings.push({ row, value: bytes / keys })
     })
   } else {
-    await inTurn("warm-up", 0, async (runner, remote) => {
-      // V8 optimises by calls, not by time, so a slow contestant needs more rounds to reach its pace.
-      for (let calls = 0, left = Math.max(1, method.rounds - 1); calls < warmUpCalls && left > 0; left--) {
-        for (const sample of await round(runner, remote, true)) calls += sample.calls
-      }
-    })
-    if (fill) await inTurn("filling", 0, ({ store, entry }) => fill(store, entry, method.quick))
+    await inTurn("warm-up", 0, warmUp)
+    if (fill) {
+      await inTurn("filling", 0, ({ store, entry }) => fill(store, entry, method.quick))
+      await inTurn("warm-up", 0, warmUp)
+    }
     for (let index = 1; index <= method.rounds; index++) {
       await inTurn(`round ${index}/${method.rounds}`, index, async (runner, remote) =>
-        runner.readings.push(...(await round(runner, remote, false)))
+        runner.readings.push(...(await round(runner, remote, true)))
       )
     }
   }

@@ -43,5 +43,5 @@ export interface Scenario {
   /** Measures stored bytes instead of speed: by row, the size of a store after `keys` first runs. */
   readonly weigh?: { readonly keys: number; readonly bytes: (store: Store) => Promise<Record<string, number>> }
   /** Runs after the warm-up. A scenario that has it keeps its stores' contents between rounds. */
-  readonly fill?: (store: Store, entry: Entry, quick: boolean) => Promise<void>
+  readonly fill?: (store: Store, entry: Entry, quick: boolean) => Promise<unknown>
 }

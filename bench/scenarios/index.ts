@@ -4,6 +4,7 @@ import { guard } from "./guard.js"
 import { http } from "./http.js"
 import { inboxScenario } from "./inbox.js"
 import { outbox } from "./outbox.js"
+import { stored } from "./stored.js"
 import { tierScenarios } from "./tiers.js"
 import { wide } from "./wide.js"
 
@@ -15,5 +16,6 @@ export const scenarios: ReadonlyArray<Scenario> = [
   http,
   tierScenarios,
   bytes,
-  wide
+  wide,
+  stored
 ].flat()
