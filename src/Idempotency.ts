@@ -1,4 +1,5 @@
 import * as Cause from "effect/Cause"
+import type * as Context from "effect/Context"
 import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
 import * as Either from "effect/Either"
@@ -23,6 +24,7 @@ import { claimKey } from "./storage/ClaimHold.js"
 import { type Found, Hold } from "./storage/Hold.js"
 import { finalErrorMark, notStored } from "./storage/outcome.js"
 import { claimInTransaction } from "./storage/TransactionHold.js"
+import { withoutTransaction } from "./storage/Transactions.js"
 
 export type { Claimed, Key, Options, Outcome, Replayed } from "./Options.js"
 
@@ -170,6 +172,9 @@ const release = (call: Call, hold: Hold): Effect.Effect<void> => {
 const lostClaim = ({ claimant, stopped }: Hold): ClaimLost | undefined =>
   stopped === undefined || stopped === "grace" ? undefined : new ClaimLost({ key: claimant.key ?? "", reason: stopped })
 
+const outsideItsTransaction =
+  "This claim's transaction is not in the context here, so writes have not joined it. Call claim and confirm in one block, with no withSpan or provide around claim alone"
+
 const scopedClaim = (call: Call, hold: Hold): AnyEffect<O.Claimed<unknown, unknown>> =>
   Effect.gen(function* () {
     noteRun(call)
@@ -181,13 +186,16 @@ const scopedClaim = (call: Call, hold: Hold): AnyEffect<O.Claimed<unknown, unkno
     if (call.transactions !== undefined)
       yield* Effect.locallyScopedWith(FiberRef.currentContext, (context) => hold.provide(context))
     const confirmOnce = (isFinalError: boolean) => (value: unknown) =>
-      Effect.uninterruptible(
-        Effect.suspend(() =>
-          hold.running
-            ? confirm(call, hold, value, isFinalError)
-            : Effect.dieMessage("This claim is confirmed or released already")
+      Effect.contextWithEffect((context: Context.Context<never>) => {
+        if (!hold.running) return Effect.dieMessage("This claim is confirmed or released already")
+        if (!hold.isProvided(context)) return Effect.dieMessage(outsideItsTransaction)
+        const leave =
+          call.transactions === undefined ? Effect.void : FiberRef.update(FiberRef.currentContext, withoutTransaction)
+        return Effect.zipRight(
+          leave,
+          Effect.suspend(() => confirm(call, hold, value, isFinalError))
         )
-      )
+      }).pipe(Effect.uninterruptible)
     const lost = Effect.flatMap(stopped.await, () => Effect.fail(lostClaim(hold)!))
     return { _tag: "Claimed", confirm: confirmOnce(false), confirmFailure: confirmOnce(true), lost }
   })

@@ -1,5 +1,4 @@
 import { PgClient } from "@effect/sql-pg/PgClient"
-import { TransactionConnection } from "@effect/sql/SqlClient"
 import * as Config from "effect/Config"
 import type { ConfigError } from "effect/ConfigError"
 import * as Context from "effect/Context"
@@ -10,13 +9,13 @@ import type { StorageError } from "../Errors.js"
 import { type DurationInput, toMillis } from "../internal/options.js"
 import * as Storage from "../Storage.js"
 import { describe, storageError } from "../storage/failure.js"
-import { PostgresStorage } from "../storage/Transactions.js"
+import { PostgresStorage, withoutTransaction } from "../storage/Transactions.js"
 import { makeBackend } from "./postgres/backend.js"
 import { migrate, parseTable, script } from "./postgres/migrate.js"
 import { ownPool } from "./postgres/ownPool.js"
 import { migrations } from "./postgres/schema.js"
 import { sweep } from "./postgres/sweep.js"
-import { makeBegin } from "./postgres/transactions.js"
+import { makeBegin, qualifiedName } from "./postgres/transactions.js"
 
 export { type OwnTransaction, type PostgresStorage, transaction } from "../storage/Transactions.js"
 
@@ -45,7 +44,8 @@ export const layer = (options: Options = {}): Layer.Layer<Storage.Storage | Post
       const table = parseTable(options.table ?? defaultTable)
       const sweepInterval = toMillis("sweepInterval", options.sweepInterval ?? "10 seconds")
       const shared = yield* PgClient
-      yield* migrate(shared, migrations(table), options.migrate ?? true).pipe(
+      const qualified = yield* migrate(shared, migrations(table), options.migrate ?? true).pipe(
+        Effect.zipRight(qualifiedName(shared, table)),
         Effect.mapError((cause) => storageError("start", "", cause))
       )
       const own = yield* ownPool(shared, table, Storage.timeoutOf(options))
@@ -60,13 +60,15 @@ export const layer = (options: Options = {}): Layer.Layer<Storage.Storage | Post
       )
       const storage = yield* Storage.make(makeBackend(own, table), options)
       return Context.make(Storage.Storage, storage).pipe(
-        Context.add(PostgresStorage, { holds: storage.holds, begin: makeBegin(shared, table) })
+        Context.add(PostgresStorage, {
+          holds: storage.holds,
+          begin: makeBegin(shared, table, qualified),
+          queue: { issued: 0, served: 0, servedAt: -Infinity }
+        })
       )
     }).pipe(
       // A Layer that is built inside a transaction must not migrate in it.
-      Effect.mapInputContext((context: Context.Context<PgClient | Scope.Scope>) =>
-        Context.omit(TransactionConnection)(context)
-      )
+      Effect.mapInputContext(withoutTransaction<PgClient | Scope.Scope>)
     )
   )
 

@@ -13,9 +13,11 @@ export class Pending<A> {
   onAnswer: ((answer: A | Failed) => void) | undefined = undefined
   /** Told what came after the deadline, so that it can be undone. */
   onLate: ((answer: A | Failed) => void) | undefined = undefined
+  /** For a wait in stages: when it last got further, which restarts the deadline, and what it lacks now. */
+  progress: (() => { readonly at: number; readonly awaited: string }) | undefined = undefined
   older: Pending<unknown> | undefined = undefined
   newer: Pending<unknown> | undefined = undefined
-  readonly askedAt: number
+  askedAt: number
 
   constructor(askedAt: number) {
     this.askedAt = askedAt
@@ -46,7 +48,7 @@ export class Deadlines {
     this.#background = background
     this.timeout = timeout
     this.#alarm = new Alarm(background, (now) => {
-      this.#giveUp(now - timeout, `no answer within ${timeout} ms`)
+      this.#expire(now)
       return (this.#oldest?.askedAt ?? Infinity) + timeout
     })
   }
@@ -67,13 +69,7 @@ export class Deadlines {
 
   answer<A>(pending: Pending<A>, answer: A | Failed, now: number): void {
     if (pending.answer !== undefined) return pending.onLate?.(answer)
-    const { newer, older } = pending
-    if (older === undefined) this.#oldest = newer
-    else older.newer = newer
-    if (newer === undefined) this.#newest = older
-    else newer.older = older
-    pending.older = pending.newer = undefined
-    if (this.#oldest === undefined) this.#alarm.rest()
+    this.#unwatch(pending as Pending<unknown>)
     pending.answer = answer
     pending.latency = now - pending.askedAt
     pending.onAnswer?.(answer)
@@ -91,13 +87,30 @@ export class Deadlines {
   }
 
   close(): void {
-    this.#giveUp(Infinity, layerClosed)
+    while (this.#oldest !== undefined) this.answer(this.#oldest, failed(layerClosed), this.#background.now())
     this.#alarm.cancel()
   }
 
-  #giveUp(askedBy: number, why: string): void {
-    const now = this.#background.now()
-    while (this.#oldest !== undefined && this.#oldest.askedAt <= askedBy) this.answer(this.#oldest, failed(why), now)
+  #unwatch(pending: Pending<unknown>): void {
+    const { newer, older } = pending
+    if (older === undefined) this.#oldest = newer
+    else older.newer = newer
+    if (newer === undefined) this.#newest = older
+    else newer.older = older
+    pending.older = pending.newer = undefined
+    if (this.#oldest === undefined) this.#alarm.rest()
+  }
+
+  #expire(now: number): void {
+    for (let due = this.#oldest; due !== undefined && due.askedAt + this.timeout <= now; due = this.#oldest) {
+      const progress = due.progress?.()
+      // A connection that was got almost at once must not double the deadline.
+      if (progress !== undefined && progress.at > due.askedAt + this.timeout / 10) {
+        this.#unwatch(due)
+        due.askedAt = now
+        this.watch(due)
+      } else this.answer(due, failed(`no ${progress?.awaited ?? "answer"} within ${this.timeout} ms`), now)
+    }
     this.onTimeout()
   }
 }

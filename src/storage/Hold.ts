@@ -69,6 +69,10 @@ export class Hold {
     return context
   }
 
+  isProvided(_context: Context.Context<never>): boolean {
+    return true
+  }
+
   renew(_now: number): void {}
 
   confirm(_outcome: string, _isFinalError: boolean): Effect.Effect<void, ClaimLost | StorageError> {

@@ -2,7 +2,7 @@ import type * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import type { StorageError } from "../Errors.js"
-import { type Claim, type Confirm, type Failed, Reply } from "./Backend.js"
+import { type Claim, type Failed, Reply } from "./Backend.js"
 import type { Pending } from "./Deadlines.js"
 import { layerClosed, storageError } from "./failure.js"
 import { type Claimant, type Found, heldUnseen, Hold } from "./Hold.js"
@@ -47,7 +47,7 @@ export const begin = (
     fingerprint,
     ttl
   }))
-  const pending = holds.deadlines.start(transactions.begin(claims, undoable))
+  const pending = takeTurn(transactions, claims, undoable)
   const undo = (session: Session | Failed): void => {
     if (session._tag === "Session") holds.deadlines.start(Effect.as(session.rollback, Reply.accepted))
   }
@@ -63,6 +63,27 @@ export const begin = (
       return Exit.fail(storageError("claim", firstKey, session.cause))
     }
   })
+}
+
+// Waiting behind other handlers for a connection is not silence, so the deadline starts over while the queue moves.
+const takeTurn = (
+  { begin, holds, queue }: Transactions,
+  claims: ReadonlyArray<Claim>,
+  undoable: boolean
+): Pending<Session> => {
+  const ticket = ++queue.issued
+  let connectedAt: number | undefined
+  const pending = holds.deadlines.start(
+    begin(claims, undoable, () => {
+      connectedAt = queue.servedAt = holds.background.now()
+      queue.served = Math.max(queue.served, ticket)
+    })
+  )
+  pending.progress = () =>
+    connectedAt === undefined
+      ? { at: queue.served < ticket ? queue.servedAt : -Infinity, awaited: "free connection in the pool" }
+      : { at: connectedAt, awaited: "answer" }
+  return pending
 }
 
 const measure = <A extends { readonly _tag: string }>(claimant: Claimant, pending: Pending<A>): void => {
@@ -100,17 +121,15 @@ export class TransactionHold extends Hold {
     return this.#session.provide(context)
   }
 
+  override isProvided(context: Context.Context<never>): boolean {
+    return this.#session.isIn(context)
+  }
+
   override confirm(outcome: string, isFinalError: boolean): Effect.Effect<void, StorageError> {
     const { retention } = this.claimant.limits
-    const confirms = this.#claims.map(({ fingerprint, key, owner }): Confirm => ({
-      _tag: "Confirm",
-      key,
-      owner,
-      fingerprint,
-      outcome,
-      retention
-    }))
-    return Effect.flatMap(this.#end(this.#session.commit(confirms, isFinalError)), (reply) => {
+    const keys = this.#claims.map((claim) => claim.key)
+    const commit = this.#session.commit(keys, { outcome, retention, undoWrites: isFinalError })
+    return Effect.flatMap(this.#end(commit), (reply) => {
       for (const { key } of this.#claims) this.holds.waiters.wakeAll(key)
       if (reply._tag !== "Failed") return Exit.void
       return Exit.fail(storageError("commit", this.#claims[0]?.key ?? "", reply.cause))

@@ -1,6 +1,6 @@
 import * as Context from "effect/Context"
 import type * as Effect from "effect/Effect"
-import type { Claim, Confirm, Reply } from "./Backend.js"
+import type { Claim, Reply } from "./Backend.js"
 import type { Holds } from "./Holds.js"
 
 /** An open transaction that has tried to claim some keys. It ends with `commit` or `rollback`, whichever way they go. */
@@ -9,7 +9,11 @@ export interface Session {
   readonly replies: ReadonlyArray<Reply>
   /** Makes the handler's SQL join the transaction. */
   readonly provide: (context: Context.Context<never>) => Context.Context<never>
-  readonly commit: (confirms: ReadonlyArray<Confirm>, undoWrites: boolean) => Effect.Effect<void, unknown>
+  readonly isIn: (context: Context.Context<never>) => boolean
+  readonly commit: (
+    keys: ReadonlyArray<string>,
+    ending: { readonly outcome: string; readonly retention: number; readonly undoWrites: boolean }
+  ) => Effect.Effect<void, unknown>
   readonly rollback: Effect.Effect<void, unknown>
 }
 
@@ -17,8 +21,17 @@ export interface Session {
 export interface Transactions {
   readonly holds: Holds
   /** With `undoable`, the handler's writes can later be undone while the claims stay. */
-  readonly begin: (claims: ReadonlyArray<Claim>, undoable: boolean) => Effect.Effect<Session, unknown>
+  readonly begin: (
+    claims: ReadonlyArray<Claim>,
+    undoable: boolean,
+    onConnected: () => void
+  ) => Effect.Effect<Session, unknown>
+  /** Calls queue for a connection by ticket. `served` is the highest ticket that has had one. */
+  readonly queue: { issued: number; served: number; servedAt: number }
 }
+
+/** Up to this many keys in one transaction are each locked, and so claimed or refused one by one. */
+export const maxLockedMarkers = 64
 
 /** Required by the inbox and by `transaction: PostgresStorage.transaction`. Only `PostgresStorage.layer` provides it. */
 export class PostgresStorage extends Context.Tag("effect-idempotency/PostgresStorage")<
@@ -40,6 +53,11 @@ export interface OwnTransaction {
  */
 export const transaction: OwnTransaction = { _tag: "OwnTransaction" }
 
-/** Whether `@effect/sql` has a transaction open here. Read by the tag's key, so that the guard need not load SQL. */
-export const inTransaction = (context: Context.Context<never>): boolean =>
-  context.unsafeMap.has("@effect/sql/SqlClient/TransactionConnection")
+// By the tag's key, so that the guard need not load SQL.
+const connectionKey = "@effect/sql/SqlClient/TransactionConnection"
+
+/** Whether `@effect/sql` has a transaction open here. */
+export const inTransaction = (context: Context.Context<never>): boolean => context.unsafeMap.has(connectionKey)
+
+export const withoutTransaction = <R>(context: Context.Context<R>): Context.Context<R> =>
+  Context.unsafeMake(new Map([...context.unsafeMap].filter(([key]) => key !== connectionKey)))

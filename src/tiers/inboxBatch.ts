@@ -9,6 +9,7 @@ import { replay } from "../guard/replay.js"
 import type { Space } from "../guard/Space.js"
 import { enter, isReuse, runAndSettle } from "../Idempotency.js"
 import { begin } from "../storage/TransactionHold.js"
+import { maxLockedMarkers } from "../storage/Transactions.js"
 import { type AnyHandler, type AnyOptions, guardMessages, keyReader } from "./guardMessages.js"
 import type { Guarded } from "./MessageOptions.js"
 
@@ -21,10 +22,8 @@ interface Item {
 
 type Work<A = void> = Effect.Effect<A, never, unknown>
 
-// Each key holds an advisory lock until commit, and Postgres's default lock table has room for about 6,400.
 const maxGroup = 1000
-const maxLocks = 2 * maxGroup
-const stragglersAtOnce = 256
+const stragglersAtOnce = 64
 
 export const guardBatches = (
   space: Space,
@@ -38,7 +37,6 @@ export const guardBatches = (
     })
   const single = guardMessages(space, (message) => handleAll([message]), options)
   const readKey = keyReader(space, options)
-  const locks = Effect.unsafeMakeSemaphore(maxLocks)
 
   const toItem = (message: unknown): Item => {
     const item: Item = { message, key: undefined, fingerprint: undefined, exit: undefined }
@@ -55,7 +53,7 @@ export const guardBatches = (
   const finish = (item: Item, effect: Effect.Effect<unknown, unknown, unknown>): Work =>
     Effect.map(Effect.exit(effect), (exit) => void (item.exit = exit))
 
-  /** One transaction. Gives the items whose handler failed; those in flight elsewhere are left without an Exit. */
+  /** One transaction. Gives the items to try again in halves; those in flight elsewhere are left without an Exit. */
   const together = (call: Call, items: ReadonlyArray<Item>): Work<ReadonlyArray<Item>> =>
     Effect.gen(function* () {
       const keyed = items.filter((item): item is Item & { key: string } => item.key !== undefined)
@@ -67,6 +65,10 @@ export const guardBatches = (
       const hold = begun.right
       const seen = new Map<Item, NonNullable<(typeof hold.inTheWay)[number]>>()
       hold.inTheWay.forEach((found, index) => found !== undefined && seen.set(keyed[index]!, found))
+      // One key in flight elsewhere turns a large group away whole.
+      if (keyed.length > maxLockedMarkers && hold.inTheWay.every((found) => found?._tag === "Held")) {
+        return yield* Effect.as(hold.release(), items)
+      }
       const unseen = items.filter((item) => !seen.has(item))
       call.metrics.runs(keyed.length - seen.size)
       call.metrics.keyless(items.length - keyed.length)
@@ -91,7 +93,7 @@ export const guardBatches = (
     if (items.length === 1) return finish(items[0]!, single(items[0]!.message))
     const request = { space, policy: options, key: undefined, fingerprint: undefined }
     const attempt = enter(request, (call) => together(call, items)) as Work<ReadonlyArray<Item>>
-    return Effect.flatMap(locks.withPermits(items.length)(attempt), (failed) =>
+    return Effect.flatMap(attempt, (failed) =>
       Effect.forEach(Arr.chunksOf(failed, Math.ceil(failed.length / 2)), handleGroup, { discard: true })
     )
   }

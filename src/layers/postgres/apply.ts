@@ -1,5 +1,4 @@
 import { type Operation, Reply } from "../../storage/Backend.js"
-import type { Table } from "./migrate.js"
 
 type Cell = string | number | null
 
@@ -21,20 +20,6 @@ export const columnsOf = (operations: ReadonlyArray<Operation>): Array<Array<Cel
     lifetimes!.push(isClaim ? operation.ttl : isConfirm && operation.retention < Infinity ? operation.retention : null)
   }
   return columns
-}
-
-/** The statement that takes `columnsOf` as its parameters. `impatient` must be off in a transaction that goes on. */
-export const withParameters = (table: Table, impatient: boolean): string =>
-  `SELECT unnest(${table.sibling("apply")}($1, $2, $3, $4, $5, $6, ${impatient})) AS line`
-
-/** The same with its arguments written out: only such a statement can share a round trip with BEGIN or COMMIT. */
-export const withLiterals = (table: Table, operations: ReadonlyArray<Operation>): string =>
-  `SELECT unnest(${table.sibling("apply")}(${columnsOf(operations).map(arrayLiteral).join(", ")}, false)) AS line`
-
-// Two layers of quoting: the array's, then the string's. An E string reads the same whatever the server's settings.
-const arrayLiteral = (cells: ReadonlyArray<Cell>): string => {
-  const array = cells.map((cell) => (cell === null ? "NULL" : `"${String(cell).replace(/["\\]/g, "\\$&")}"`)).join(",")
-  return `E'{${array.replace(/['\\]/g, "$&$&")}}'`
 }
 
 /** Reads the function's lines. An operation without one was accepted. */

@@ -3,7 +3,8 @@ import type { SqlError } from "@effect/sql/SqlError"
 import * as Effect from "effect/Effect"
 import { type Backend, type Operation, Reply, type State, type StoredRecord } from "../../storage/Backend.js"
 import { failed } from "../../storage/failure.js"
-import { columnsOf, toReplies, withParameters } from "./apply.js"
+import { columnsOf, toReplies } from "./apply.js"
+import { isBadOperation, isContention } from "./errors.js"
 import type { Table } from "./migrate.js"
 import { isLive, lockOf } from "./schema.js"
 
@@ -11,13 +12,6 @@ import { isLive, lockOf } from "./schema.js"
 export const batchesUnderWay = 2
 
 const pageSize = 500
-
-// Lock timeout, deadlock and serialization failure: nothing was written, and a moment later it can be.
-const contention = new Set(["55P03", "40P01", "40001"])
-// Bad data, a constraint, a size limit: the fault of one operation.
-const oneOperationsFault = /^(22|23|54)/
-
-const codeOf = (error: SqlError): string => String((error.cause as { code?: unknown } | undefined)?.code)
 
 type Row = ReadonlyArray<string | null>
 
@@ -48,7 +42,7 @@ const toStored = ([key, state, since, expiresAt, holder, fingerprint, outcome]: 
 })
 
 export const makeBackend = (sql: SqlClient, table: Table): Backend => {
-  const applyText = withParameters(table, true)
+  const applyText = `SELECT unnest(${table.sibling("apply")}($1, $2, $3, $4, $5, $6))`
 
   const execute = (operations: ReadonlyArray<Operation>): Effect.Effect<ReadonlyArray<Reply>, SqlError> =>
     Effect.matchEffect(
@@ -62,9 +56,8 @@ export const makeBackend = (sql: SqlClient, table: Table): Backend => {
             )
           ),
         onFailure: (error) => {
-          const isContention = contention.has(codeOf(error))
-          if (!isContention && !oneOperationsFault.test(codeOf(error))) return Effect.fail(error)
-          if (operations.length === 1) return Effect.succeed([isContention ? Reply.locked : failed(error)])
+          if (!isContention(error) && !isBadOperation(error)) return Effect.fail(error)
+          if (operations.length === 1) return Effect.succeed([isContention(error) ? Reply.locked : failed(error)])
           // Halving finds the key to blame, and lets the rest through.
           const middle = operations.length >> 1
           return Effect.zipWith(execute(operations.slice(0, middle)), execute(operations.slice(middle)), (a, b) => [

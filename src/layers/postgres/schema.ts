@@ -1,3 +1,4 @@
+import { maxLockedMarkers } from "../../storage/Transactions.js"
 import type { Migrations, Table } from "./migrate.js"
 
 /** Whether the row `r` still counts at `at`. */
@@ -9,6 +10,13 @@ export const lockOf = (table: Table, key: string): string =>
 
 const operations = `unnest(kinds, keys, owners, fingerprints, bodies, lifetimes)
       WITH ORDINALITY AS op(kind, key, owner, fingerprint, body, lifetime, i)`
+
+const markers = "unnest(keys, owners, fingerprints) WITH ORDINALITY AS op(key, owner, fingerprint, i)"
+
+// Advisory locks last until COMMIT and fill a table that the whole server shares. Past that table's allowance for one
+// connection, the uncommitted rows are the only locks, and a rival gives up after a short wait.
+const mayMark = (table: Table, key: string = "op.key"): string =>
+  `(cardinality(keys) > ${maxLockedMarkers} OR pg_try_advisory_xact_lock(${lockOf(table, key)}))`
 
 const millis = (interval: string): string => `round(extract(epoch FROM ${interval}) * 1000)`
 
@@ -27,6 +35,9 @@ const ownClaim = (owner: string): string => `(r.owner = ${owner} AND r.outcome I
  * `apply` runs a batch: claims (c), confirms (p), releases (r), and reads (-) for a key's second operation. It returns a
  * line for each operation that may not have been accepted. It is a function because that keeps its plans, even through
  * PgBouncer, and gives each step a fresh snapshot. The settings stop a plan made for an empty table from outliving it.
+ *
+ * `mark` opens the guard's own transaction, and answers in the same lines. It writes before it reads, so that under
+ * SERIALIZABLE first runs of different keys do not conflict.
  */
 const version1 = (table: Table): string => `CREATE TABLE IF NOT EXISTS ${table.name} (
   since timestamptz NOT NULL,
@@ -41,7 +52,7 @@ const version1 = (table: Table): string => `CREATE TABLE IF NOT EXISTS ${table.n
 );
 CREATE INDEX IF NOT EXISTS ${table.index("expiry")} ON ${table.name} (expires_at) WHERE expires_at IS NOT NULL;
 CREATE OR REPLACE FUNCTION ${table.sibling("apply")}(
-  kinds "char"[], keys text[], owners text[], fingerprints text[], bodies text[], lifetimes float8[], impatient boolean
+  kinds "char"[], keys text[], owners text[], fingerprints text[], bodies text[], lifetimes float8[]
 ) RETURNS text[] LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
   at timestamptz := clock_timestamp();
@@ -49,6 +60,7 @@ DECLARE
   unanswered bigint[];
   written bigint;
   deleted bigint := 0;
+  setting text;
 BEGIN
   -- Duplicates are answered by a plain read, which locks nothing and leaves nothing to flush.
   SELECT array_agg(line) FILTER (WHERE line IS NOT NULL), array_agg(i) FILTER (WHERE line IS NULL) INTO lines, unanswered
@@ -63,7 +75,7 @@ BEGIN
   IF unanswered IS NULL THEN RETURN lines; END IF;
 
   -- Only a session that takes no advisory lock, such as an operator's, can make the writes wait.
-  IF impatient THEN PERFORM set_config('lock_timeout', '100ms', true); END IF;
+  setting := set_config('lock_timeout', '50ms', true);
   INSERT INTO ${table.name} AS r (since, lapses_at, expires_at, key, owner, holder, fingerprint, outcome)
   SELECT at,
     CASE op.kind WHEN 'c' THEN at + op.lifetime * interval '1 ms' END,
@@ -96,6 +108,35 @@ BEGIN
       ), op.i || '|-|||')
     FROM ${operations}
     WHERE op.i = ANY (unanswered)
+  );
+END $$;
+CREATE OR REPLACE FUNCTION ${table.sibling("mark")}(keys text[], owners text[], fingerprints text[])
+RETURNS text[] LANGUAGE plpgsql SET lock_timeout = '20ms' SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+  at timestamptz := clock_timestamp();
+  written bigint;
+BEGIN
+  INSERT INTO ${table.name} (since, key, owner, fingerprint, outcome)
+  SELECT at, op.key, op.owner, op.fingerprint, '' FROM ${markers}
+  WHERE ${mayMark(table)}
+  ON CONFLICT (key) DO NOTHING;
+  GET DIAGNOSTICS written = ROW_COUNT;
+  IF written = cardinality(keys) THEN RETURN NULL; END IF;
+
+  UPDATE ${table.name} r
+  SET since = at, lapses_at = NULL, expires_at = NULL, format = 1, owner = owners[array_position(keys, r.key)],
+    holder = NULL, fingerprint = fingerprints[array_position(keys, r.key)], outcome = ''
+  WHERE r.key = ANY (keys) AND CASE WHEN NOT ${isLive("at")} THEN ${mayMark(table, "r.key")} END;
+
+  RETURN ARRAY(
+    SELECT line FROM (
+      SELECT coalesce((
+          SELECT CASE WHEN r.owner = op.owner THEN '' ELSE ${line} END
+          FROM ${table.name} r WHERE r.key = op.key AND ${isLive("at")}
+        ), op.i || '|-|||') AS line
+      FROM ${markers}
+      OFFSET 0
+    ) answers WHERE line <> ''
   );
 END $$;`
 

@@ -1,12 +1,15 @@
 import { type SqlClient, TransactionConnection } from "@effect/sql/SqlClient"
 import type { Connection } from "@effect/sql/SqlConnection"
+import type { SqlError } from "@effect/sql/SqlError"
 import * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import * as Scope from "effect/Scope"
-import type { Confirm, Operation, Reply } from "../../storage/Backend.js"
+import { type Claim, Reply } from "../../storage/Backend.js"
 import type { Session, Transactions } from "../../storage/Transactions.js"
-import { columnsOf, toReplies, withLiterals, withParameters } from "./apply.js"
+import { toReplies } from "./apply.js"
+import { isContention } from "./errors.js"
+import { LentConnection } from "./LentConnection.js"
 import type { Table } from "./migrate.js"
 
 interface Result {
@@ -16,66 +19,102 @@ interface Result {
 
 const savepoint = "idempotency_handler"
 
-/** Several statements in one round trip. */
-const run = (
-  connection: Connection,
-  statements: ReadonlyArray<string>,
-  params: ReadonlyArray<unknown> = []
-): Effect.Effect<ReadonlyArray<Result>, unknown> =>
-  Effect.map(connection.executeRaw(statements.join("; "), params), (result) =>
-    [result as Result | Array<Result>].flat()
+// Only a statement without parameters can share a round trip with BEGIN. Two layers of quoting: the array's, then the
+// string's. An E string reads the same whatever the server's settings.
+export const arrayLiteral = (cells: ReadonlyArray<string | undefined>): string => {
+  const items = cells.map((cell) => (cell === undefined ? "NULL" : `"${cell.replace(/["\\]/g, "\\$&")}"`))
+  return `E'{${items.join(",").replace(/['\\]/g, "$&$&")}}'`
+}
+
+/** The table with its schema, which finds it whatever a handler does to `search_path`. */
+export const qualifiedName = (sql: SqlClient, table: Table): Effect.Effect<string, SqlError> =>
+  Effect.map(
+    sql.unsafe(
+      "SELECT relnamespace::regnamespace || '.' || quote_ident(relname) FROM pg_class WHERE oid = $1::regclass",
+      [table.name]
+    ).values,
+    (rows) => String(rows[0]?.[0])
   )
 
-const repliesIn = (results: ReadonlyArray<Result>, operations: ReadonlyArray<Operation>): Array<Reply> =>
-  toReplies(
-    operations,
-    results.flatMap((result) => result.rows.map((row) => row.line))
-  )
+/**
+ * The guard's own transactions, on the user's pool, where the handler's statements go too. A marker is written as
+ * processed at once, since nobody sees it before COMMIT; only a result or a retention needs a second statement.
+ */
+export const makeBegin = (sql: SqlClient, table: Table, qualified: string): Transactions["begin"] => {
+  const mark = table.sibling("mark")
+  // An upsert, because under SERIALIZABLE an UPDATE's index scan would tie together transactions on different keys.
+  const complete = `INSERT INTO ${qualified} (since, expires_at, key, owner, outcome)
+    SELECT clock_timestamp(), clock_timestamp() + $2::float8 * interval '1 ms', unnest($1::text[]), '', $3
+    ON CONFLICT (key) DO UPDATE SET since = excluded.since, expires_at = excluded.expires_at, outcome = excluded.outcome`
 
-/** The guard's own transactions, on the user's pool, where the handler's statements go too. */
-export const makeBegin = (sql: SqlClient, table: Table): Transactions["begin"] => {
-  const applying = (operations: ReadonlyArray<Operation>): Array<string> =>
-    operations.length === 0 ? [] : [withLiterals(table, operations)]
+  const opening = (claims: ReadonlyArray<Claim>, undoable: boolean): string => {
+    const column = (field: "key" | "owner" | "fingerprint"): string => arrayLiteral(claims.map((claim) => claim[field]))
+    const marking =
+      claims.length === 0
+        ? ""
+        : `; SELECT unnest(${mark}(${column("key")}, ${column("owner")}, ${column("fingerprint")})) AS line`
+    return `BEGIN${marking}${undoable ? `; SAVEPOINT ${savepoint}` : ""}`
+  }
 
-  const commit = (
+  const open = (
     connection: Connection,
-    confirms: ReadonlyArray<Confirm>,
-    undoWrites: boolean
-  ): Effect.Effect<void, unknown> =>
-    Effect.gen(function* () {
-      if (undoWrites) yield* run(connection, [`ROLLBACK TO SAVEPOINT ${savepoint}`])
-      // A result travels as a parameter, which keeps it out of the server's list of running statements.
-      const hasResult = confirms.some((confirm) => confirm.outcome !== "")
-      if (hasResult) yield* run(connection, [withParameters(table, false)], columnsOf(confirms))
-      const results = yield* run(connection, [...(hasResult ? [] : applying(confirms)), "COMMIT"])
-      // After an SQL error that the handler swallowed, Postgres answers COMMIT with ROLLBACK and no error.
-      if (results.at(-1)?.command !== "COMMIT")
-        yield* Effect.fail("an SQL error in the handler aborted the transaction")
+    scope: Scope.CloseableScope,
+    claims: ReadonlyArray<Claim>,
+    undoable: boolean
+  ): Effect.Effect<Session, unknown> => {
+    const lent = new LentConnection(connection)
+    const run = (text: string, params: ReadonlyArray<unknown> = []): Effect.Effect<unknown, SqlError> =>
+      connection.executeRaw(text, params)
+    const close = Scope.close(scope, Exit.void)
+    const rollback = Effect.suspend(() => {
+      lent.ended = true
+      // A cancel aimed at the handler's last statement can hit the ROLLBACK instead.
+      return Effect.flatMap(Effect.ignore(Effect.orElse(run("ROLLBACK"), () => run("ROLLBACK"))), () => close)
     })
 
-  return (claims, undoable) =>
-    Effect.gen(function* () {
-      const scope = yield* Scope.make()
-      const close = Scope.close(scope, Exit.void)
-      const connection = yield* Scope.extend(sql.reserve, scope)
-      // A cancel aimed at the handler's last statement can hit the ROLLBACK instead.
-      const rollback = run(connection, ["ROLLBACK"]).pipe(
-        Effect.retry({ times: 1 }),
-        Effect.asVoid,
-        Effect.ensuring(close)
-      )
-      const orRollback = <A>(effect: Effect.Effect<A, unknown>): Effect.Effect<A, unknown> =>
-        Effect.onError(effect, () => Effect.ignore(rollback))
-      const results = yield* orRollback(
-        run(connection, ["BEGIN", ...applying(claims), ...(undoable ? [`SAVEPOINT ${savepoint}`] : [])])
-      )
-      const session: Session = {
-        _tag: "Session",
-        replies: repliesIn(results, claims),
-        provide: (context) => Context.add(context, TransactionConnection, [connection, 0]),
-        commit: (confirms, undoWrites) => Effect.zipRight(orRollback(commit(connection, confirms, undoWrites)), close),
-        rollback
+    const commit: Session["commit"] = (keys, { outcome, retention, undoWrites }) => {
+      lent.ended = true
+      let steps = run("COMMIT")
+      if (keys.length > 0 && (outcome !== "" || retention < Infinity)) {
+        steps = Effect.zipRight(run(complete, [keys, retention < Infinity ? retention : null, outcome]), steps)
       }
-      return session
+      if (undoWrites) steps = Effect.zipRight(run(`ROLLBACK TO SAVEPOINT ${savepoint}`), steps)
+      return Effect.matchCauseEffect(steps, {
+        onFailure: (cause) => Effect.zipRight(rollback, Effect.failCause(cause)),
+        // After an SQL error that the handler swallowed, Postgres answers COMMIT with ROLLBACK and no error.
+        onSuccess: (result): Effect.Effect<void, unknown> =>
+          (result as Result).command === "COMMIT"
+            ? close
+            : Effect.zipRight(close, Effect.fail("an SQL error in the handler aborted the transaction"))
+      })
+    }
+
+    const session = (replies: ReadonlyArray<Reply>): Session => ({
+      _tag: "Session",
+      replies,
+      provide: (context) => Context.add(context, TransactionConnection, [lent, 0]),
+      isIn: (context) => Context.getOrElse(context, TransactionConnection, () => undefined)?.[0] === lent,
+      commit,
+      rollback
     })
+
+    return Effect.matchEffect(run(opening(claims, undoable)), {
+      onSuccess: (results) => {
+        const lines = claims.length === 0 ? [] : (results as ReadonlyArray<Result>)[1]!.rows.map((row) => row.line)
+        return Effect.succeed(session(toReplies(claims, lines)))
+      },
+      onFailure: (error) =>
+        isContention(error)
+          ? Effect.succeed(session(claims.map(() => Reply.locked)))
+          : Effect.zipRight(rollback, Effect.fail(error))
+    })
+  }
+
+  return (claims, undoable, onConnected) =>
+    Effect.flatMap(Scope.make(), (scope) =>
+      Effect.flatMap(Scope.extend(sql.reserve, scope), (connection) => {
+        onConnected()
+        return open(connection, scope, claims, undoable)
+      })
+    )
 }
