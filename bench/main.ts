@@ -16,7 +16,7 @@ A filter picks the scenarios whose id contains it: "target", "wide", "redis", "t
   --list          Print the ids and stop
   --only <text>   Run only the contestants whose name or role contains this; repeatable
   --rounds <n>    Rounds after the warm-up (5 for target/, 3 for wide/)
-  --seconds <s>   Length of each phase of a round (0.4 for target/, 0.25 for wide/)
+  --seconds <s>   Length of each phase of a round (0.3 for target/, 0.25 for wide/)
   --quick         One short round on small stores: shows that everything runs, not how fast
   --profile       One round of 2 s, ours alone, writing a .cpuprofile for each phase
   --out <name>    Build and write under bench/dist/<name> (default "run")
@@ -58,7 +58,7 @@ if (flags.save && (flags.quick || flags.profile || flags.only)) {
 const paceOf = ({ id }: Scenario): { rounds: number; seconds: number } => {
   if (flags.quick) return { rounds: 1, seconds: 0.1 }
   if (flags.profile) return { rounds: 1, seconds: 2 }
-  return id.startsWith("target/") ? { rounds: 5, seconds: 0.4 } : { rounds: 3, seconds: 0.25 }
+  return id.startsWith("target/") ? { rounds: 5, seconds: 0.3 } : { rounds: 3, seconds: 0.25 }
 }
 
 const chosen = scenarios

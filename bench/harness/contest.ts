@@ -107,11 +107,12 @@ export const contest = async (scenario: Scenario, method: Method): Promise<Resul
   /** Short rounds until the rate stops climbing: the more code a contestant has, the longer V8 takes to optimise it. */
   const warmUp = async (runner: Runner, remote: Remote): Promise<void> => {
     const deadline = performance.now() + (method.quick ? 0 : longestWarmUpMillis)
-    let [before, rate] = [0, 0]
+    let [best, roundsWithoutGain] = [0, 0]
     do {
-      before = rate
-      rate = (await round(runner, remote, false))[0]?.value ?? 0
-    } while (rate > before * 1.05 && performance.now() < deadline)
+      const rate = (await round(runner, remote, false))[0]?.value ?? 0
+      roundsWithoutGain = rate > best * 1.1 ? 0 : roundsWithoutGain + 1
+      best = Math.max(best, rate)
+    } while (roundsWithoutGain < 2 && performance.now() < deadline)
   }
 
   method.progress("starting")

@@ -14,7 +14,7 @@ const scenario = ({ id, name, store }: Field): Scenario => ({
   title: `Tiers, ${name}`,
   store,
   work: { concurrency: 64 },
-  stretch: 0.6,
+  stretch: 0.8,
   entries: [bare, ...tiers, bareWithFingerprint, command, floor],
   comparisons: [
     ...tiers.map((tier) => ({ of: tier.name, against: bare.name, targets })),

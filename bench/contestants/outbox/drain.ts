@@ -3,7 +3,7 @@ import type { Contestant } from "../../harness/contestant.js"
 import { expectCount } from "../../harness/contestant.js"
 
 /** The backlog of a round is this many messages for each second asked for. */
-const messagesPerSecond = 150_000
+const messagesPerSecond = 200_000
 
 export interface Relay {
   /** Commits messages whose payloads are `{ order }`, for each order from 0 to `count` - 1, and analyzes the table. */
