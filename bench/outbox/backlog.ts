@@ -19,12 +19,25 @@ const shapes = [
   { name: "stuck key: the first half", key: (size: number) => `CASE WHEN n <= ${size / 2} THEN 'stuck' END` }
 ].filter(({ name }) => name.includes(filter))
 
+const postgres = await startPostgres()
+const inDatabase = (name: string) =>
+  Effect.provide(PgClient.layer({ url: Redacted.make(postgres.url.replace(/postgres$/, name)) }))
+
+/** Makes a database afresh. Filling takes far longer than draining, so each round drains a copy. */
+const copy = (template: string, name: string) =>
+  Effect.gen(function* () {
+    const sql = yield* PgClient.PgClient
+    yield* sql.unsafe(`DROP DATABASE IF EXISTS ${name}`)
+    yield* sql.unsafe(`CREATE DATABASE ${name} TEMPLATE ${template}`)
+    yield* sql`CHECKPOINT`
+  })
+
 /** Fills a new table, which has no statistics, and gives the number of messages that can be sent. */
 const fill = (size: number, key: string) =>
   Effect.gen(function* () {
     const sql = yield* PgClient.PgClient
-    yield* sql.unsafe("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
     yield* sql.unsafe(Outbox.migrationSql())
+    yield* sql`ALTER TABLE idempotency_outbox SET (autovacuum_enabled = off)`
     yield* sql.unsafe(`
       INSERT INTO idempotency_outbox (head, payload)
       SELECT json_strip_nulls(json_build_object('id', gen_random_uuid(), 'topic', 'orders', 'source', 'shop', 'orderingKey', ${key})),
@@ -32,7 +45,6 @@ const fill = (size: number, key: string) =>
       FROM generate_series(1, ${size}) AS n`)
     const rows =
       yield* sql`SELECT count(*) FROM idempotency_outbox WHERE head ->> 'orderingKey' IS DISTINCT FROM 'stuck'`.values
-    yield* sql`CHECKPOINT`
     return Number(rows[0]?.[0])
   })
 
@@ -52,10 +64,11 @@ const drain = (expected: number) =>
           })
         )
     })
+    const sql = yield* PgClient.PgClient
+    yield* sql`ALTER TABLE idempotency_outbox RESET (autovacuum_enabled)`
     const started = performance.now()
     yield* Effect.provide(Deferred.await(done), Layer.provide(Outbox.layerRelay(), [publisher, Outbox.layer()]))
     const seconds = (performance.now() - started) / 1000
-    const sql = yield* PgClient.PgClient
     const left =
       yield* sql`SELECT 1 FROM idempotency_outbox WHERE head ->> 'orderingKey' IS DISTINCT FROM 'stuck' LIMIT 1`
     if (sent !== expected || left.length > 0) throw new Error(`Sent ${sent} of ${expected}, or some were left`)
@@ -67,16 +80,27 @@ const whole = (rate: number): string => Math.round(rate).toLocaleString("en")
 const summary = (rates: ReadonlyArray<number>): string =>
   `${whole(median(rates))} (${whole(Math.min(...rates))} to ${whole(Math.max(...rates))})`
 
+/** Prepares a backlog, and gives an Effect that drains a copy of it. */
+const prepare = (size: number, key: string) =>
+  Effect.gen(function* () {
+    yield* copy("template0", `backlog_${size}`)
+    const expected = yield* fill(size, key).pipe(inDatabase(`backlog_${size}`))
+    return Effect.zipRight(copy(`backlog_${size}`, "round"), drain(expected).pipe(inDatabase("round")))
+  })
+
 const main = Effect.gen(function* () {
-  yield* Effect.flatMap(fill(100_000, "NULL"), drain) // Warms the JIT.
   const table: Record<string, Record<string, string>> = {}
   for (const { key, name } of shapes) {
+    const drains = yield* Effect.forEach(sizes, (size) => prepare(size, key(size)))
+    yield* Effect.all(drains.slice(0, 1)) // Warms the JIT.
     const rates = sizes.map((): Array<number> => [])
     for (let round = 1; round <= rounds; round++) {
-      for (const [index, size] of sizes.entries()) {
-        const rate = yield* Effect.flatMap(fill(size, key(size)), drain)
+      for (const [index, measure] of drains.entries()) {
+        const rate = yield* measure
         rates[index]?.push(rate)
-        console.error(`${name}, ${whole(size)} rows, round ${round}: ${whole(rate)}/s, load ${loadavg()[0]}`)
+        console.error(
+          `${name}, ${whole(sizes[index] ?? NaN)} rows, round ${round}: ${whole(rate)}/s, load ${loadavg()[0]}`
+        )
       }
     }
     const [small = [], large = []] = rates
@@ -87,10 +111,8 @@ const main = Effect.gen(function* () {
   console.table(table)
 })
 
-const postgres = await startPostgres()
 try {
-  const client = PgClient.layer({ url: Redacted.make(postgres.url) })
-  await main.pipe(Effect.provide(client), Logger.withMinimumLogLevel(LogLevel.Error), Effect.runPromise)
+  await main.pipe(inDatabase("postgres"), Logger.withMinimumLogLevel(LogLevel.Error), Effect.runPromise)
 } finally {
   await postgres.stop()
 }

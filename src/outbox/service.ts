@@ -1,4 +1,5 @@
 import { PgClient } from "@effect/sql-pg/PgClient"
+import { TransactionConnection } from "@effect/sql/SqlClient"
 import type { SqlError } from "@effect/sql/SqlError"
 import * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
@@ -53,7 +54,11 @@ export const layer = (options: Options = {}): Layer.Layer<Outbox, SqlError, PgCl
     Effect.gen(function* () {
       const settings = settingsOf(options)
       const sql = yield* PgClient
-      yield* migrate(sql, migrations(settings.table), options.migrate ?? true)
+      // A Layer that is built inside a transaction must not lose its tables to a rollback.
+      yield* Effect.mapInputContext(
+        migrate(sql, migrations(settings.table), options.migrate ?? true),
+        (context: Context.Context<never>) => Context.omit(TransactionConnection)(context)
+      )
       return { ...settings, sql, relays: new Set() }
     })
   )

@@ -4,7 +4,9 @@ import { drizzle } from "drizzle-orm/node-postgres"
 import { integer, pgTable } from "drizzle-orm/pg-core"
 import { Deferred, Effect, Fiber, Schema, String as Text } from "effect"
 import { Envelope } from "effect-idempotency"
+import * as Inbox from "effect-idempotency/inbox"
 import * as Outbox from "effect-idempotency/outbox"
+import * as PostgresStorage from "effect-idempotency/postgres"
 import pg from "pg"
 import { validate, version } from "uuid"
 import { describe, expect, inject, it, onTestFinished } from "vitest"
@@ -63,6 +65,20 @@ describe("enqueue", () => {
         yield* transaction(Effect.all([enqueue("a/1"), undone("a/2"), enqueue(), enqueue("a/3")]))
         expect((yield* relayed).map(({ id }) => id)).toEqual(["a/1", "a/3"])
       })
+    ))
+
+  it("commits once with an inbox handler that fails, succeeds and is delivered again", () =>
+    withOutbox(url, (table) =>
+      Effect.gen(function* () {
+        let runs = 0
+        const handle = Inbox.withIdempotency(
+          (_: { id: string }) =>
+            Effect.flatMap(enqueue(`a/${++runs}`), () => (runs === 1 ? Effect.fail("no") : Effect.void)),
+          { name: "forward" }
+        )
+        yield* Effect.replicateEffect(Effect.ignore(Effect.suspend(() => handle({ id: "m" }))), 3)
+        expect((yield* relayed).map(({ id }) => id)).toEqual(["a/2"])
+      }).pipe(Effect.provide(PostgresStorage.layer({ table: `${table}_inbox` })))
     ))
 
   it("is refused outside a transaction", () =>
@@ -164,6 +180,13 @@ describe("the tables", () => {
     await expect(withOutbox(url, () => Effect.void, options)).rejects.toThrow("migrationSql()")
     await withOutbox(url, () => query(`CREATE SCHEMA ${schema}; ${Outbox.migrationSql(options).repeat(2)}`))
     expect(await withOutbox(url, () => Effect.zipRight(send("a/1"), relayed), options)).toMatchObject([{ id: "a/1" }])
+  })
+
+  it("outlast a rollback of the transaction that the Layer was built in", async () => {
+    const table = freshTable()
+    const build = Effect.provide(Effect.fail("undo"), Outbox.layer({ table }))
+    await withOutbox(url, () => Effect.flip(transaction(build)))
+    expect(await withOutbox(url, () => size, { table, migrate: false })).toBe(0)
   })
 
   it("need only the documented grants", async () => {

@@ -158,7 +158,7 @@ describe("an ordering key", () => {
         expect(broker.confirmed).toEqual(["other"])
         broken = false
         if (how === "SQL") yield* query(`DELETE FROM ${table} WHERE due_at = 'infinity'`)
-        else expect(yield* Outbox[how](["a/0"])).toBe(1)
+        else expect(yield* (how === "redrive" ? Outbox.redrive : Outbox.discard)(["a/0"])).toBe(1)
         yield* backlogIs(0)
         expect(broker.confirmed).toEqual(["other", ...all.slice(how === "redrive" ? 0 : 1)])
       })
