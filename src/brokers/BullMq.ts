@@ -1,0 +1,62 @@
+import type { ConnectionOptions, Job, QueueOptions, WorkerOptions } from "bullmq"
+import type * as Effect from "effect/Effect"
+import type * as Layer from "effect/Layer"
+import type { AnySchema } from "../Options.js"
+import type { Publisher } from "../outbox/Publisher.js"
+import { openSender } from "./bullmq/sender.js"
+import { openWorker } from "./bullmq/worker.js"
+import { checkName, makeConsumer } from "./shared/consumer.js"
+import { idWithin, makePublisher } from "./shared/publisher.js"
+import type { Consumer, HandlingOptions, Received } from "./shared/types.js"
+
+export type { JobResult } from "./bullmq/worker.js"
+export { BrokerError } from "./shared/BrokerError.js"
+export type { Consumer }
+
+/** What a handler gets. A plain job's `id` is its custom id, or else `<automatic id>@<timestamp>`. */
+export type Message<Payload> = Received<Payload, Job<unknown>>
+
+/** The options of `layerConsumer`. */
+export interface ConsumerOptions<
+  A,
+  I = A,
+  R = never,
+  F extends AnySchema = never,
+  Inbox extends boolean = false
+> extends HandlingOptions<Message<A>, A, I, R, F, Inbox> {
+  /** BullMQ's connection: options such as `{ url }`, or a client, which is left open. */
+  readonly connection: ConnectionOptions
+  /** The queue's name. */
+  readonly queue: string
+  /** How to read a job that no `layerPublisher` added: its data is the payload, or an envelope. Default `"json"`. */
+  readonly format?: "json" | "envelope" | undefined
+  /** More of the Worker's options, such as `prefix`. `maxStalledCount` is 15 unless set. */
+  readonly worker?: Omit<WorkerOptions, "connection" | "concurrency" | "autorun"> | undefined
+}
+
+/**
+ * A BullMQ worker whose handler takes effect once for each job. A failed job is retried, by its own `attempts` and
+ * `backoff` if it has them, and ends in the failed set. A custom job id counts as the job's identity even after BullMQ
+ * has removed the job: where ids are reused for new work, give `key`.
+ *
+ * @example
+ * BullMq.layerConsumer(({ payload }) => bill(payload), { connection, queue: "orders", subscriber: "billing", payload: Order })
+ */
+export const layerConsumer = <A, I, RS, E, R, F extends AnySchema = never, Inbox extends boolean = false>(
+  handler: (message: Message<NoInfer<A>>) => Effect.Effect<void, E, R>,
+  options: ConsumerOptions<A, I, RS, F, Inbox>
+): Consumer<Message<A>, R | RS, Inbox> => {
+  const from = checkName("queue", options.queue)
+  const open = openWorker(from, { ...options.worker, connection: options.connection })
+  return makeConsumer({ from, open, idWithin }, handler, options)
+}
+
+/**
+ * The outbox's `Publisher`: adds each message to the queue that its topic names, as the job `<id>@<source>`. It takes
+ * a Queue's options. Unless `defaultJobOptions` says otherwise, a queue keeps its last 1,000 completed jobs.
+ *
+ * @example
+ * Outbox.layerRelay().pipe(Layer.provide(BullMq.layerPublisher({ connection: { url } })))
+ */
+export const layerPublisher = (options: QueueOptions): Layer.Layer<Publisher> =>
+  makePublisher(() => openSender(options))

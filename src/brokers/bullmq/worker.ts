@@ -1,0 +1,78 @@
+import { DelayedError, type Job, UnrecoverableError, Worker, type WorkerOptions } from "bullmq"
+import { once } from "node:events"
+import type { Adapter } from "../shared/consumer.js"
+import { type Handling, maxLostDeliveries } from "../shared/handling.js"
+import { bestEffort, patience, within } from "../shared/promises.js"
+import { envelopeMark } from "../shared/publisher.js"
+import type { Runner } from "../shared/Runner.js"
+import type { Delivery } from "../shared/types.js"
+
+/** The return value of a job that a consumer completed. */
+export interface JobResult {
+  /** The stored key; none for a keyless job. */
+  readonly key?: string | undefined
+  /** True if the key was processed already, and the handler did not run. */
+  readonly skipped: boolean
+}
+
+// BullMQ's own telemetry keeps the propagated headers as JSON.
+const traceparentOf = (job: Job): string | undefined =>
+  /"traceparent":"([^"]*)"/.exec(job.opts.telemetry?.metadata ?? "")?.[1]
+
+const deliveryOf = (job: Job<unknown>, source: string): Delivery => ({
+  raw: job,
+  body: job.data,
+  marked: job.name === envelopeMark,
+  plain: {
+    // Automatic ids count per queue, and start again when it is obliterated.
+    id: /^[1-9]\d*$/.test(job.id!) ? `${job.id}@${job.timestamp}` : job.id,
+    source,
+    topic: job.queueName,
+    traceparent: traceparentOf(job)
+  }
+})
+
+const processor =
+  (runner: Runner, keyOf: Handling["keyOf"], source: string) =>
+  async (job: Job<unknown>, token?: string): Promise<JobResult> => {
+    // A job whose producer set no `attempts` has 0.
+    const verdict = await runner.handle(deliveryOf(job, source), job.attemptsMade, job.opts.attempts || undefined)
+    if (verdict._tag === "Ack") return { key: keyOf(verdict.message), skipped: verdict.skipped }
+    if (verdict._tag === "DeadLetter") throw new UnrecoverableError(verdict.reason)
+    if (verdict._tag === "Later" && verdict.failed) {
+      // BullMQ reads these from this object to choose between a retry and the failed set. They are not stored.
+      job.opts.attempts ||= job.attemptsMade + 2
+      job.opts.backoff ??= { type: "fixed", delay: verdict.delay }
+      throw new Error(verdict.reason)
+    }
+    // Should this fail, the job stalls and comes back, which uses no attempt either.
+    await job
+      .moveToDelayed(Date.now() + (verdict._tag === "Later" ? verdict.delay : 0), token)
+      .catch((error: unknown) => runner.warn("A job could not be delayed", error))
+    throw new DelayedError()
+  }
+
+export const openWorker =
+  (queue: string, options: WorkerOptions): Adapter["open"] =>
+  async (runner, keyOf) => {
+    const worker = new Worker<unknown>(queue, processor(runner, keyOf, `${options.prefix ?? "bull"}/${queue}`), {
+      maxStalledCount: maxLostDeliveries,
+      ...options,
+      concurrency: runner.concurrency,
+      autorun: false
+    })
+    const onError = (error: unknown): void => runner.warn("BullMQ reported an error", error)
+    worker.on("error", onError)
+    try {
+      await within(patience, once(worker, "ready"))
+    } catch (error) {
+      await bestEffort(worker.close(true))
+      throw error
+    }
+    worker.run().catch(onError)
+    runner.closing.addEventListener("abort", () => void worker.close().catch(onError))
+    return {
+      // A gentle close waits for Redis, for ever if it is down.
+      close: () => within(patience, worker.close()).catch(() => bestEffort(worker.getBackend().close(true)))
+    }
+  }

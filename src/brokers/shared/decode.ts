@@ -1,0 +1,54 @@
+import * as Effect from "effect/Effect"
+import * as Either from "effect/Either"
+import * as ParseResult from "effect/ParseResult"
+import * as Schema from "effect/Schema"
+import * as Envelope from "../../Envelope.js"
+import type { AnyOptions, Delivery, Received } from "./types.js"
+
+export type AnyMessage = Received<unknown, unknown, string | undefined>
+
+/** The message, or on the left why there is none. */
+export type Decode = (delivery: Delivery) => Effect.Effect<Either.Either<AnyMessage, string>, never, unknown>
+
+const utf8 = new TextDecoder("utf-8", { fatal: true })
+const looksLikeEnvelope = Schema.is(Schema.Struct({ id: Schema.String, payload: Schema.Object }))
+
+// The reason is logged, so it must not quote the payload.
+const describe = (issue: ParseResult.ParseIssue): string => {
+  const [first] = ParseResult.ArrayFormatter.formatIssueSync(issue)
+  const at = first === undefined || first.path.length === 0 ? "" : ` at ${first.path.map(String).join(".")}`
+  return `The message does not fit its Schema${at}: ${first?.message.replace(/, actual .*/s, "")}`
+}
+
+/** Reads deliveries by their mark and the `format` option. A body's shape never decides: a payload can look like an envelope. */
+export const decoder = ({ format = "json", payload }: AnyOptions): Decode => {
+  if (!Schema.isSchema(payload)) throw new TypeError("payload must be a Schema")
+  if (!["json", "envelope", "bytes"].includes(format))
+    throw new TypeError('format must be "json", "envelope" or "bytes"')
+  const decodePayload = ParseResult.decodeUnknown(payload)
+  const decodeEnvelope = ParseResult.decodeUnknown(Envelope.schema(payload))
+
+  return ({ body, marked, plain, raw }) => {
+    let value = body
+    if (body instanceof Uint8Array && (marked || format !== "bytes")) {
+      try {
+        value = JSON.parse(utf8.decode(body))
+      } catch {
+        return Effect.succeed(Either.left("The message is not JSON in UTF-8"))
+      }
+    }
+    if (marked || format === "envelope") {
+      return Effect.match(decodeEnvelope(value), {
+        onSuccess: (envelope) => Either.right({ traceparent: plain.traceparent, ...envelope, raw }),
+        onFailure: (issue) => Either.left(describe(issue))
+      })
+    }
+    return Effect.match(decodePayload(value), {
+      onSuccess: (decoded) => Either.right({ ...plain, payload: decoded, raw }),
+      onFailure: (issue) =>
+        Either.left(
+          describe(issue) + (looksLikeEnvelope(value) ? '. If it is an envelope, set format: "envelope"' : "")
+        )
+    })
+  }
+}
