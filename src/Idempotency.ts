@@ -5,12 +5,12 @@ import * as Effect from "effect/Effect"
 import * as Either from "effect/Either"
 import * as Exit from "effect/Exit"
 import * as FiberRef from "effect/FiberRef"
-import { dual } from "effect/Function"
+import { dual, identity } from "effect/Function"
 import * as Option from "effect/Option"
 import type * as Scope from "effect/Scope"
 import { randomUUID } from "node:crypto"
-import { ClaimLost, InFlight, KeyReused, type StorageError } from "./Errors.js"
-import { type AnyPolicy, Call, currentHold, type Request } from "./guard/Call.js"
+import { ClaimLost, InFlight, InvalidKey, KeyReused, type StorageError } from "./Errors.js"
+import { type AnyPolicy, Call, currentHold, type Request, requestFor } from "./guard/Call.js"
 import { finalError, toJson } from "./guard/codec.js"
 import { runHandler } from "./guard/handlerFiber.js"
 import { digestKey } from "./guard/key.js"
@@ -42,12 +42,12 @@ type AnyOptions = AnyPolicy &
  * charge(order).pipe(withIdempotency({ name: "charge", key: order.id, success: Receipt }))
  */
 export const withIdempotency: O.Guard<false> = dual(2, (handler: AnyEffect, options: AnyOptions) =>
-  withRequest(options, (request) => guard(request, handler))
+  enterWith(options, (call) => protocol(call, handler))
 )
 
 /** `withIdempotency`, but the result also says whether it is a replay. */
 export const withOutcome: O.Guard<true> = dual(2, (handler: AnyEffect, options: AnyOptions) =>
-  withRequest(options, (request) => guardWithOutcome(request, handler))
+  enterWith(options, (call) => protocolWithOutcome(call, handler))
 )
 
 /**
@@ -72,13 +72,11 @@ export const claim = <
   Exclude<O.Failure<S, F, P>, ClaimLost> | KE,
   O.Requirements<T> | KR | Scope.Scope
 > =>
-  withRequest(options, (request) =>
-    enter(request, (call) =>
-      Effect.flatMap(acquire(call), (found): AnyEffect => {
-        if (found._tag === "Hold") return scopedClaim(call, found)
-        return Effect.map(replay(call, call.key!, found), (value) => ({ _tag: "Replayed", value }))
-      })
-    )
+  enterWith(options, (call) =>
+    Effect.flatMap(acquire(call), (found): AnyEffect => {
+      if (found._tag === "Hold") return scopedClaim(call, found)
+      return Effect.map(replay(call, call.key!, found), (value) => ({ _tag: "Replayed", value }))
+    })
   ) as Effect.Effect<never>
 
 /**
@@ -93,13 +91,19 @@ export const downstreamKey: Effect.Effect<string> = Effect.flatMap(FiberRef.get(
     : Effect.succeed((hold.downstreamKey ??= digestKey(hold.claimant.key ?? randomUUID())))
 )
 
-/** The whole protocol: acquire, then either run and settle, or replay. */
-const protocol = (call: Call, handler: AnyEffect): AnyEffect =>
+/**
+ * The whole protocol: acquire, then either run and settle, or replay.
+ * @internal
+ */
+export const protocol = (call: Call, handler: AnyEffect): AnyEffect =>
   andThen(acquire(call), (found) => {
     if (found._tag !== "Hold") return replay(call, call.key!, found)
     noteRun(call)
     return runAndSettle(call, found, handler)
   })
+
+const protocolWithOutcome = (call: Call, handler: AnyEffect): AnyEffect<O.Outcome<unknown>> =>
+  andThen(protocol(call, handler), (value) => Exit.succeed({ value, replayed: call.replayed }))
 
 /** Claims the key or finds it processed, waiting while it is in flight. Never succeeds for work that is not done. */
 const acquire = (call: Call, waitingSince?: number): Effect.Effect<Hold | Processed | Unreadable, unknown> =>
@@ -189,11 +193,12 @@ const scopedClaim = (call: Call, hold: Hold): AnyEffect<O.Claimed<unknown, unkno
       Effect.contextWithEffect((context: Context.Context<never>) => {
         if (!hold.running) return Effect.dieMessage("This claim is confirmed or released already")
         if (!hold.isProvided(context)) return Effect.dieMessage(outsideItsTransaction)
-        const leave =
-          call.transactions === undefined ? Effect.void : FiberRef.update(FiberRef.currentContext, withoutTransaction)
-        return Effect.zipRight(
-          leave,
-          Effect.suspend(() => confirm(call, hold, value, isFinalError))
+        // What follows in this Scope is no longer under the claim.
+        return FiberRef.update(currentHold, (current) => (current === hold ? call.outer : current)).pipe(
+          Effect.zipRight(
+            FiberRef.update(FiberRef.currentContext, call.transactions === undefined ? identity : withoutTransaction)
+          ),
+          Effect.flatMap(() => confirm(call, hold, value, isFinalError))
         )
       }).pipe(Effect.uninterruptible)
     const lost = Effect.flatMap(stopped.await, () => Effect.fail(lostClaim(hold)!))
@@ -204,28 +209,33 @@ const scopedClaim = (call: Call, hold: Hold): AnyEffect<O.Claimed<unknown, unkno
  * Starts a call. It is uninterruptible except where it waits, so that no claim is left without a settlement.
  * @internal
  */
-export const enter = <A>(request: Request, body: (call: Call) => AnyEffect<A>): AnyEffect<A> =>
-  Effect.withFiberRuntime((caller, status) => {
-    const call = new Call(request, caller, status.runtimeFlags)
-    return Effect.uninterruptible(Effect.suspend(() => traced(call, request.space, () => body(call))))
+export const enter = (toRequest: () => Request | InvalidKey, body: (call: Call) => AnyEffect): AnyEffect =>
+  Effect.uninterruptibleMask((restore) => {
+    const request = toRequest()
+    return request instanceof InvalidKey ? Exit.fail(request) : traced(new Call(request, restore), body)
   })
 
 /** @internal */
 export const guard = (request: Request, handler: AnyEffect): AnyEffect =>
-  enter(request, (call) => protocol(call, handler))
+  enter(
+    () => request,
+    (call) => protocol(call, handler)
+  )
 
 /** @internal */
 export const guardWithOutcome = (request: Request, handler: AnyEffect): AnyEffect<O.Outcome<unknown>> =>
-  enter(request, (call) => Effect.map(protocol(call, handler), (value) => ({ value, replayed: call.replayed })))
+  enter(
+    () => request,
+    (call) => protocolWithOutcome(call, handler)
+  ) as AnyEffect<O.Outcome<unknown>>
 
-const withRequest = (options: AnyOptions, use: (request: Request) => AnyEffect): AnyEffect => {
-  const withKey = (given: unknown): AnyEffect => {
-    const space = spaceOf("effect", options.name)
-    const key = space.key(given)
-    return typeof key === "object"
-      ? Exit.fail(key)
-      : use({ space, policy: options, key, fingerprint: options.fingerprint })
-  }
+const enterWith = (options: AnyOptions, body: (call: Call) => AnyEffect): AnyEffect => {
   const { key } = options
-  return Effect.isEffect(key) ? Effect.flatMap(key, withKey) : Effect.suspend(() => withKey(key))
+  if (typeof key !== "string" && Effect.isEffect(key)) {
+    return Effect.flatMap(key, (given) => enterWith({ ...options, key: given as O.Key }, body))
+  }
+  return enter(() => {
+    const space = spaceOf("effect", options.name)
+    return requestFor(space, options, space.key(key), options.fingerprint)
+  }, body)
 }

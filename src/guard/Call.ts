@@ -1,10 +1,10 @@
 import * as Context from "effect/Context"
-import * as Effect from "effect/Effect"
-import type * as Fiber from "effect/Fiber"
+import * as Fiber from "effect/Fiber"
 import * as FiberRef from "effect/FiberRef"
 import { identity } from "effect/Function"
-import * as RuntimeFlags from "effect/RuntimeFlags"
+import * as Option from "effect/Option"
 import type * as Tracer from "effect/Tracer"
+import type { InvalidKey } from "../Errors.js"
 import type { AnySchema, TransactionChoice } from "../Options.js"
 import { Storage } from "../Storage.js"
 import type { Claimant, Hold } from "../storage/Hold.js"
@@ -33,6 +33,13 @@ export interface Request {
   readonly fingerprint: unknown
 }
 
+export const requestFor = (
+  space: Space,
+  policy: AnyPolicy,
+  key: string | undefined | InvalidKey,
+  fingerprint: unknown
+): Request | InvalidKey => (typeof key === "object" ? key : { space, policy, key, fingerprint })
+
 /** The innermost guard around the running code. A handler's forks inherit it. */
 export const currentHold: FiberRef.FiberRef<Hold | undefined> = FiberRef.unsafeMake<Hold | undefined>(undefined, {
   join: identity
@@ -52,11 +59,12 @@ export class Call implements Claimant {
   /** Set if the guard opens a transaction of its own. */
   readonly transactions: Transactions | undefined
   readonly caller: Fiber.RuntimeFiber<unknown, unknown>
-  readonly callerFlags: RuntimeFlags.RuntimeFlags
+  readonly space: Space
   span: Tracer.Span | undefined = undefined
   replayed = false
 
-  constructor(request: Request, caller: Fiber.RuntimeFiber<unknown, unknown>, flags: RuntimeFlags.RuntimeFlags) {
+  constructor(request: Request, restore: Claimant["restore"]) {
+    const caller = Option.getOrThrow(Fiber.getCurrentFiber())
     const { fingerprint, key, policy } = request
     const context = caller.currentContext
     this.transactions = transactionsFor(policy.transaction, context)
@@ -68,9 +76,12 @@ export class Call implements Claimant {
     this.success = codecOf("success", policy.success)
     this.failure = codecOf("failure", policy.failure)
     this.caller = caller
-    this.callerFlags = flags
-    this.restore = RuntimeFlags.interruption(flags) ? Effect.interruptible : identity
-    this.outer = caller.getFiberRef(currentHold)
+    this.restore = restore
+    this.space = request.space
+    let outer = caller.getFiberRef(currentHold)
+    // A job that forks its own successor would otherwise keep every earlier run alive.
+    while (outer?.running === false) outer = outer.claimant.outer
+    this.outer = outer
     for (let hold = this.outer; key !== undefined && hold !== undefined; hold = hold.claimant.outer) {
       if (hold.running && hold.covers(key)) {
         throw new Error(

@@ -2,7 +2,9 @@ import * as Cause from "effect/Cause"
 import * as Chunk from "effect/Chunk"
 import * as Either from "effect/Either"
 import * as Option from "effect/Option"
+import * as ParseResult from "effect/ParseResult"
 import * as Schema from "effect/Schema"
+import { isRetryable } from "../Errors.js"
 import type { AnySchema } from "../Options.js"
 
 /** A Schema's parsers, built once: building them costs more than a whole guarded call. */
@@ -21,7 +23,11 @@ export const codecOf = (option: string, schema: AnySchema | undefined): Codec | 
   if (codec === undefined) {
     if (!Schema.isSchema(schema)) throw new TypeError(`${option} must be a Schema`)
     const typed = schema as Schema.Schema<unknown, unknown>
-    codec = { is: Schema.is(typed), encode: Schema.encodeEither(typed), decode: Schema.decodeUnknownEither(typed) }
+    codec = {
+      is: Schema.is(typed),
+      encode: ParseResult.encodeEither(typed),
+      decode: ParseResult.decodeUnknownEither(typed)
+    }
     codecs.set(schema, codec)
   }
   return codec
@@ -72,5 +78,14 @@ const isJson = (value: unknown): boolean => {
 export const finalError = (codec: Codec | undefined, cause: Cause.Cause<unknown>): Option.Option<unknown> => {
   if (codec === undefined || Cause.isDie(cause)) return Option.none()
   const errors = Cause.failures(cause)
-  return Chunk.every(errors, (error) => codec.is(error)) ? Chunk.head(errors) : Option.none()
+  return Chunk.every(errors, (error) => isFinal(codec, error)) ? Chunk.head(errors) : Option.none()
+}
+
+// However loose the Schema, an inner guard's "try again" is never final. Nor is an error that makes the Schema throw.
+const isFinal = (codec: Codec, error: unknown): boolean => {
+  try {
+    return !isRetryable(error) && codec.is(error)
+  } catch {
+    return false
+  }
 }

@@ -28,7 +28,7 @@ export const runHandler = <A, E, R>(
   const callerContext = caller.currentContext
   const context = hold.provide(span === undefined ? callerContext : Context.add(callerContext, Tracer.ParentSpan, span))
   const locals: Locals = new Map(caller.getFiberRefs().locals)
-  const runtimeFlags = RuntimeFlags.enable(call.callerFlags, RuntimeFlags.Interruption)
+  const runtimeFlags = RuntimeFlags.enable(caller.getFiberRef(FiberRef.currentRuntimeFlags), RuntimeFlags.Interruption)
   const runtime = Runtime.make({ context: context as Context.Context<R>, runtimeFlags, fiberRefs: noRefs })
   // As an Exit, so that Effect does not log the handler's failure as unhandled.
   const fiber = Runtime.runFork(runtime, Effect.exit(handler), {

@@ -2,20 +2,16 @@ import * as Effect from "effect/Effect"
 import * as FiberRef from "effect/FiberRef"
 import * as LogLevel from "effect/LogLevel"
 import type { Call } from "./Call.js"
-import type { Space } from "./Space.js"
 
 /** Runs `body` in a span, if the caller is traced. A span costs more than the rest of a call. */
-export const traced = <A, E, R>(
-  call: Call,
-  space: Space,
-  body: () => Effect.Effect<A, E, R>
-): Effect.Effect<A, E, R> => {
-  if (call.caller.currentSpan === undefined) return body()
+export const traced = <A, E, R>(call: Call, body: (call: Call) => Effect.Effect<A, E, R>): Effect.Effect<A, E, R> => {
+  if (call.caller.currentSpan === undefined) return body(call)
+  const { space } = call
   return Effect.useSpan(`idempotency ${space.name || space.tier}`, { captureStackTrace: false }, (span) => {
     span.attribute("idempotency.tier", space.tier)
     if (call.key !== undefined) span.attribute("idempotency.key", call.key)
     call.span = span
-    return body()
+    return body(call)
   })
 }
 

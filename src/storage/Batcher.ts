@@ -44,6 +44,8 @@ export class Batcher {
   readonly #lockedAlarm: Alarm
   #locked: Array<Request> = []
   #gathering = false
+  /** Stands for the time of each operation in this tick: reading the clock is a fair share of a call. */
+  #gatheringSince = 0
   #closed = false
 
   constructor(backend: Backend, background: Background, deadlines: Deadlines) {
@@ -63,7 +65,7 @@ export class Batcher {
   }
 
   /** The reply, if storage gave it on the spot; else the request to listen to. */
-  send(operation: Operation, now: number): Reply | Request {
+  send(operation: Operation): Reply | Request {
     if (this.#closed) return failed(layerClosed)
     const lane = this.#lane(operation.key)
     const alone = !this.#gathering && lane.underWay.size === 0
@@ -71,7 +73,7 @@ export class Batcher {
     if (replies !== undefined && answered(replies) && replies[0] !== undefined && replies[0]._tag !== "Locked") {
       return replies[0]
     }
-    const request = new Request(operation, now)
+    const request = new Request(operation, this.#gathering ? this.#gatheringSince : this.#background.now())
     this.#deadlines.watch(request)
     if (replies === undefined) {
       lane.queue.push(request)
@@ -97,6 +99,7 @@ export class Batcher {
   #gather(): void {
     if (this.#gathering) return
     this.#gathering = true
+    this.#gatheringSince = this.#background.now()
     process.nextTick(this.#flush)
   }
 

@@ -5,6 +5,7 @@ import type { Claim, Confirm, Operation, Reply } from "./Backend.js"
 import { Request } from "./Batcher.js"
 import { describe, layerClosed, storageError } from "./failure.js"
 import { type Claimant, type Found, heldUnseen, Hold } from "./Hold.js"
+import { newOwner } from "./owner.js"
 import type { Holds } from "./Holds.js"
 
 // A claim survives two failed renewals in a row, and failures are retried sooner than that.
@@ -15,30 +16,29 @@ const maxPendingReleases = 10_000
 /** Claims a key in storage, unless this process holds it already. */
 export const claimKey = (holds: Holds, claimant: Claimant, key: string): Effect.Effect<Hold | Found, StorageError> => {
   if (holds.refuses(claimant)) return Exit.fail(storageError("claim", key, layerClosed))
-  const now = holds.background.now()
   const local = holds.get(key)
-  if (local !== undefined) return Exit.succeed(local.found(now))
+  if (local !== undefined) return Exit.succeed(local.found())
   const { fingerprint, limits } = claimant
   const claim: Claim = {
     _tag: "Claim",
     key,
-    owner: holds.newOwner(),
+    owner: newOwner(),
     holder: holds.holder,
     fingerprint,
     ttl: limits.claimTtl
   }
-  return sendClaim(holds, claimant, claim, now, true)
+  return sendClaim(holds, claimant, claim, true)
 }
 
 const sendClaim = (
   holds: Holds,
   claimant: Claimant,
   claim: Claim,
-  now: number,
   isFirst: boolean
 ): Effect.Effect<Hold | Found, StorageError> => {
-  const request = holds.batcher.send(claim, now)
-  if (!(request instanceof Request)) return onClaimReply(holds, claimant, claim, measured(claimant, request, 0), now)
+  const request = holds.batcher.send(claim)
+  if (!(request instanceof Request))
+    return onClaimReply(holds, claimant, claim, measured(claimant, request, 0), undefined)
   const undo = (reply: Reply): void => {
     if (request.sent && mayHaveLanded(reply)) releaseLater(holds, claim)
   }
@@ -53,9 +53,9 @@ const sendClaim = (
       if (reply._tag === "Failed") undo(reply)
       // An answer this slow may describe a claim that has lapsed since.
       if (reply._tag === "Accepted" && isFirst && request.latency >= claim.ttl / 2) {
-        return sendClaim(holds, claimant, claim, holds.background.now(), false)
+        return sendClaim(holds, claimant, claim, false)
       }
-      return onClaimReply(holds, claimant, claim, reply, now)
+      return onClaimReply(holds, claimant, claim, reply, request.askedAt)
     }
   })
 }
@@ -65,15 +65,20 @@ const onClaimReply = (
   claimant: Claimant,
   claim: Claim,
   reply: Reply,
-  sentAt: number
+  sentAt: number | undefined
 ): Effect.Effect<Hold | Found, StorageError> => {
   switch (reply._tag) {
     case "Accepted": {
+      if (holds.refuses(claimant)) {
+        releaseLater(holds, claim)
+        return Exit.fail(storageError("claim", claim.key, layerClosed))
+      }
       const local = holds.get(claim.key)
-      if (local === undefined) return Exit.succeed(new ClaimHold(holds, claimant, claim, sentAt))
+      if (local === undefined)
+        return Exit.succeed(new ClaimHold(holds, claimant, claim, sentAt ?? holds.background.now()))
       // Storage let an earlier claim of this process lapse, but that run still counts.
       releaseLater(holds, claim)
-      return Exit.succeed(local.found(sentAt))
+      return Exit.succeed(local.found())
     }
     case "Locked":
     case "Taken":
@@ -112,10 +117,10 @@ class ClaimHold extends Hold {
     holds.add(this)
   }
 
-  override found(now: number): Found {
+  override found(): Found {
     const { fingerprint, ttl } = this.#claim
     return this.#unconfirmedOutcome === undefined
-      ? { _tag: "Held", fingerprint, age: now - this.since, expiresIn: ttl }
+      ? { _tag: "Held", fingerprint, age: this.holds.background.now() - this.since, expiresIn: ttl }
       : { _tag: "Processed", fingerprint, outcome: this.#unconfirmedOutcome }
   }
 
@@ -134,7 +139,7 @@ class ClaimHold extends Hold {
       this.renewAt = Math.min(this.renewAt, failedAt + period / 4)
       this.holds.remind(this.renewAt, failedAt)
     }
-    const request = this.holds.batcher.send(this.#claim, now)
+    const request = this.holds.batcher.send(this.#claim)
     if (!(request instanceof Request)) return onReply(measured(this.claimant, request, 0))
     request.onLate = afterSettling
     request.listen((reply) => onReply(measured(this.claimant, reply, request.latency)))
@@ -164,7 +169,7 @@ class ClaimHold extends Hold {
   }
 
   #send<E>(operation: Operation, onReply: (reply: Reply) => Effect.Effect<void, E>): Effect.Effect<void, E> {
-    const request = this.holds.batcher.send(operation, this.holds.background.now())
+    const request = this.holds.batcher.send(operation)
     if (!(request instanceof Request)) return onReply(measured(this.claimant, request, 0))
     return Effect.async((resume) =>
       request.listen((reply) => resume(onReply(measured(this.claimant, reply, request.latency))))

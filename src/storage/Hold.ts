@@ -60,7 +60,7 @@ export class Hold {
   }
 
   /** What a duplicate in this process is told, without asking storage. */
-  found(_now: number): Found {
+  found(): Found {
     return heldUnseen
   }
 

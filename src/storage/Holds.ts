@@ -1,5 +1,4 @@
 import * as Effect from "effect/Effect"
-import { randomBytes } from "node:crypto"
 import type { Backend } from "./Backend.js"
 import { Alarm, type Background } from "./Background.js"
 import { Batcher } from "./Batcher.js"
@@ -24,8 +23,6 @@ export class Holds {
   #closing = false
   readonly #holds = new Map<string | Hold, Hold>()
   readonly #alarm: Alarm
-  readonly #tokenPrefix = randomBytes(6).toString("base64url")
-  #tokens = 0
 
   constructor(
     backend: Backend,
@@ -40,10 +37,6 @@ export class Holds {
     this.retries = new Retries(background, this.batcher)
     this.waiters = new Waiters(background)
     this.#alarm = new Alarm(background, (now) => this.#step(now))
-  }
-
-  newOwner(): string {
-    return this.#tokenPrefix + (this.#tokens++).toString(36)
   }
 
   /** While the Layer closes, only handlers that are finishing may go on to their next step. */

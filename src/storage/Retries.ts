@@ -29,7 +29,7 @@ export class Retries {
       let next = Infinity
       for (const retry of this.#retries) {
         // Sending a little early lets neighbours share a ring and a batch.
-        if (retry.dueAt <= now + retry.pause / 2) this.#send(retry, now)
+        if (retry.dueAt <= now + retry.pause / 2) this.#send(retry)
         next = Math.min(next, retry.dueAt)
       }
       return next
@@ -45,13 +45,12 @@ export class Retries {
     const now = this.#background.now()
     const retry = { operation, giveUpAt: now + patience, onDone, pause: firstPause, dueAt: now }
     this.#retries.add(retry)
-    this.#send(retry, now)
+    this.#send(retry)
   }
 
   /** Skips the pauses that are under way. */
   hurry(): void {
-    const now = this.#background.now()
-    for (const retry of this.#retries) if (retry.dueAt < Infinity) this.#send(retry, now)
+    for (const retry of this.#retries) if (retry.dueAt < Infinity) this.#send(retry)
   }
 
   close(): void {
@@ -61,9 +60,9 @@ export class Retries {
     this.#alarm.cancel()
   }
 
-  #send(retry: Retry, now: number): void {
+  #send(retry: Retry): void {
     retry.dueAt = Infinity
-    const reply = this.#batcher.send(retry.operation, now)
+    const reply = this.#batcher.send(retry.operation)
     if (reply instanceof Request) reply.listen((answer) => this.#onReply(retry, answer))
     else this.#onReply(retry, reply)
   }

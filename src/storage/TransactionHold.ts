@@ -6,6 +6,7 @@ import { type Claim, type Failed, Reply } from "./Backend.js"
 import type { Pending } from "./Deadlines.js"
 import { layerClosed, storageError } from "./failure.js"
 import { type Claimant, type Found, heldUnseen, Hold } from "./Hold.js"
+import { newOwner } from "./owner.js"
 import type { Session, Transactions } from "./Transactions.js"
 
 /** A key to claim, with its fingerprint. */
@@ -20,7 +21,7 @@ export const claimInTransaction = (
   const { fingerprint, key } = claimant
   if (key === undefined) return begin(transactions, claimant, [], undoable)
   const local = transactions.holds.get(key)
-  if (local !== undefined) return Exit.succeed(local.found(transactions.holds.background.now()))
+  if (local !== undefined) return Exit.succeed(local.found())
   return Effect.flatMap(begin(transactions, claimant, [{ key, fingerprint }], undoable), (hold) => {
     const found = hold.inTheWay[0]
     return found === undefined ? Exit.succeed<Hold | Found>(hold) : Effect.as(hold.release(), found)
@@ -37,7 +38,7 @@ export const begin = (
   const { holds } = transactions
   const firstKey = wanted[0]?.key ?? ""
   if (holds.refuses(claimant)) return Exit.fail(storageError("claim", firstKey, layerClosed))
-  const owner = holds.newOwner()
+  const owner = newOwner()
   const ttl = claimant.limits.claimTtl
   const claims = wanted.map(({ fingerprint, key }): Claim => ({
     _tag: "Claim",
@@ -59,6 +60,10 @@ export const begin = (
     },
     onSuccess: (session) => {
       measure(claimant, pending)
+      if (holds.refuses(claimant)) {
+        undo(session)
+        return Exit.fail(storageError("claim", firstKey, layerClosed))
+      }
       if (session._tag === "Session") return Exit.succeed(new TransactionHold(transactions, claimant, claims, session))
       return Exit.fail(storageError("claim", firstKey, session.cause))
     }

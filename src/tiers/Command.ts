@@ -1,9 +1,10 @@
 import * as Effect from "effect/Effect"
+import * as Exit from "effect/Exit"
 import { dual, identity } from "effect/Function"
 import type { InvalidKey } from "../Errors.js"
-import { type AnyPolicy, checkPolicy } from "../guard/Call.js"
+import { type AnyPolicy, checkPolicy, requestFor } from "../guard/Call.js"
 import { spaceOf } from "../guard/Space.js"
-import { guard } from "../Idempotency.js"
+import { enter, protocol } from "../Idempotency.js"
 import { andThen } from "../internal/andThen.js"
 import type { AnySchema, Failure, Key, Policy, Requirements, Result, TransactionChoice } from "../Options.js"
 import { type AnyHandler, orThrow } from "./guardMessages.js"
@@ -118,29 +119,32 @@ export const withIdempotency: CommandGuard = dual(2, (handler: AnyHandler, optio
   const ambient = typeof key === "function" ? undefined : key
   const keyIn = typeof key === "function" ? key : usualKey
   // A Context.Tag is both an Effect and a class.
-  const callerOf = (command: unknown): unknown =>
-    principal === null || Effect.isEffect(principal) ? principal : principal(command)
+  const ask = principal === null || Effect.isEffect(principal) ? undefined : principal
+  const callerOf = (command: unknown): unknown => (ask === undefined ? principal : ask(command))
   const storedKey = (caller: unknown, given: unknown): string | undefined | InvalidKey =>
     principal === null ? space.key(given) : space.keyFor(caller, given)
 
-  const run = (command: unknown, caller: unknown, given: unknown): AnyEffect => {
-    const key = storedKey(caller, given)
-    if (typeof key === "object") return Effect.fail(key)
-    const call = guard(
-      { space, policy: options, key, fingerprint: fingerprint?.(command) },
-      Effect.suspend(() => handler(command))
+  const run = (command: unknown, toKey: () => string | undefined | InvalidKey): AnyEffect =>
+    enter(
+      () => requestFor(space, options, toKey(), fingerprint?.(command)),
+      (call) =>
+        protocol(
+          call,
+          Effect.suspend(() => handler(command))
+        )
     )
-    return ambient === undefined || key === undefined ? call : ambient.use(key, call)
-  }
 
   const guarded: AnyHandler = (command) =>
     Effect.suspend(() => {
       const found = callerOf(command)
-      return andThen(Effect.isEffect(found) ? found : Effect.succeed(found), (caller) =>
-        ambient === undefined
-          ? run(command, caller, keyIn(command))
-          : Effect.flatMap(ambient.read, (given) => run(command, caller, given))
-      )
+      return andThen(typeof found !== "string" && Effect.isEffect(found) ? found : Exit.succeed(found), (caller) => {
+        if (ambient === undefined) return run(command, () => storedKey(caller, keyIn(command)))
+        return Effect.flatMap(ambient.read, (given) => {
+          const key = storedKey(caller, given)
+          const call = run(command, () => key)
+          return typeof key === "string" ? ambient.use(key, call) : call
+        })
+      })
     })
 
   const keyOf = (command: unknown, given?: string): string | undefined => {

@@ -1,9 +1,9 @@
 import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
 import { InFlight, type InvalidKey } from "../Errors.js"
-import { type AnyPolicy, checkPolicy } from "../guard/Call.js"
+import { type AnyPolicy, checkPolicy, requestFor } from "../guard/Call.js"
 import type { Space } from "../guard/Space.js"
-import { guard } from "../Idempotency.js"
+import { enter, protocol } from "../Idempotency.js"
 import type { Guarded } from "./MessageOptions.js"
 
 export type AnyHandler<M = unknown> = (message: M) => Effect.Effect<unknown, unknown, unknown>
@@ -40,20 +40,21 @@ export const guardMessages = (space: Space, handler: AnyHandler, options: AnyOpt
   const policy = unsafeDropInFlight === true ? { ...options, wait: Duration.zero } : options
   const readKey = keyReader(space, options)
   const guarded: AnyHandler = (message) =>
-    Effect.suspend(() => {
-      const key = readKey(message)
-      if (typeof key === "object") return Effect.fail(key)
-      const run = guard(
-        { space, policy, key, fingerprint: fingerprint?.(message) },
-        Effect.suspend(() => handler(message))
-      )
-      if (unsafeDropInFlight !== true) return run
-      // Only this key's InFlight: one from a guard inside the handler means that the work is not done.
-      return Effect.catchIf(
-        run,
-        (error) => error instanceof InFlight && error.key === key,
-        () => Effect.void
-      )
-    })
+    enter(
+      () => requestFor(space, policy, readKey(message), fingerprint?.(message)),
+      (call) => {
+        const run = protocol(
+          call,
+          Effect.suspend(() => handler(message))
+        )
+        if (unsafeDropInFlight !== true) return run
+        // Only this key's InFlight: one from a guard inside the handler means that the work is not done.
+        return Effect.catchIf(
+          run,
+          (error) => error instanceof InFlight && error.key === call.key,
+          () => Effect.void
+        )
+      }
+    )
   return Object.assign(guarded, { keyOf: (message: unknown) => orThrow(readKey(message)) })
 }

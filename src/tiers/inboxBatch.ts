@@ -92,7 +92,10 @@ export const guardBatches = (
   const handleGroup = (items: ReadonlyArray<Item>): Work => {
     if (items.length === 1) return finish(items[0]!, single(items[0]!.message))
     const request = { space, policy: options, key: undefined, fingerprint: undefined }
-    const attempt = enter(request, (call) => together(call, items)) as Work<ReadonlyArray<Item>>
+    const attempt = enter(
+      () => request,
+      (call) => together(call, items)
+    ) as Work<ReadonlyArray<Item>>
     return Effect.flatMap(attempt, (failed) =>
       Effect.forEach(Arr.chunksOf(failed, Math.ceil(failed.length / 2)), handleGroup, { discard: true })
     )

@@ -58,15 +58,33 @@ export const makeBackend = (sql: SqlClient, table: Table): Backend => {
         onFailure: (error) => {
           if (!isContention(error) && !isBadOperation(error)) return Effect.fail(error)
           if (operations.length === 1) return Effect.succeed([isContention(error) ? Reply.locked : failed(error)])
-          // Halving finds the key to blame, and lets the rest through.
-          const middle = operations.length >> 1
-          return Effect.zipWith(execute(operations.slice(0, middle)), execute(operations.slice(middle)), (a, b) => [
-            ...a,
-            ...b
-          ])
+          return isContention(error) ? aroundLocks(operations) : inHalves(operations)
         }
       }
     )
+
+  const lockedRowsText = `SELECT key FROM ${table.name} WHERE key = ANY ($1)
+    EXCEPT SELECT key FROM (SELECT key FROM ${table.name} WHERE key = ANY ($1) FOR UPDATE SKIP LOCKED) free`
+
+  const aroundLocks: typeof execute = (operations) =>
+    Effect.gen(function* () {
+      const rows = yield* queryRows(sql, lockedRowsText, [operations.map((operation) => operation.key)]).pipe(
+        Effect.catchIf(isContention, () => Effect.succeed([]))
+      )
+      if (rows.length === 0) return yield* inHalves(operations)
+      const locked = new Set(rows.map((row) => row[0]))
+      const replies = (yield* execute(operations.filter((operation) => !locked.has(operation.key)))).values()
+      return operations.map((operation) => (locked.has(operation.key) ? Reply.locked : replies.next().value!))
+    })
+
+  // Halving finds the operation to blame, and lets the rest through.
+  const inHalves: typeof execute = (operations) => {
+    const middle = operations.length >> 1
+    return Effect.zipWith(execute(operations.slice(0, middle)), execute(operations.slice(middle)), (a, b) => [
+      ...a,
+      ...b
+    ])
+  }
 
   // A claim in the guard's own transaction is invisible until it commits, but its lock is not.
   const inspectText = `SELECT ${recordColumns} FROM ${table.name} r WHERE r.key = $1 AND ${isLive("now()")}

@@ -4,7 +4,7 @@ import { identity } from "effect/Function"
 import type { Cluster, Redis } from "ioredis"
 import type { Backend, Operation, Reply, StoredRecord } from "../../storage/Backend.js"
 import { failed } from "../../storage/failure.js"
-import { pushArguments, type TimedRecord, toReply, toStored } from "./record.js"
+import { type TimedRecord, toArguments, toReplies, toStored } from "./record.js"
 import * as scripts from "./scripts.js"
 
 export type Client = Redis | Cluster
@@ -29,26 +29,20 @@ const evaluate = <A>(client: Client, script: scripts.Script, keyCount: number, a
     return client.eval(script.source, keyCount, ...args)
   }) as Promise<A>
 
-const argumentsOf = (operations: ReadonlyArray<Operation>): Array<string> => {
-  const args = operations.map((operation) => operation.key)
-  for (const operation of operations) pushArguments(args, operation)
-  return args
-}
-
 const applyTogether = async (client: Client, operations: ReadonlyArray<Operation>): Promise<ReadonlyArray<Reply>> =>
-  (await evaluate<Array<unknown>>(client, scripts.apply, operations.length, argumentsOf(operations))).map(toReply)
+  toReplies(operations, await evaluate(client, scripts.apply, operations.length, toArguments(operations)))
 
 // A script's keys must share a slot, so a node's batch is one pipeline of single calls. Whatever that misses (a moved
 // slot, a flushed script) is sent again alone, where ioredis follows redirections.
 const applyOnNode = async (cluster: Cluster, operations: ReadonlyArray<Operation>): Promise<ReadonlyArray<Reply>> => {
   if (operations.length === 1) return applyTogether(cluster, operations)
   const pipeline = cluster.pipeline()
-  for (const operation of operations) pipeline.evalsha(scripts.apply.sha, 1, ...argumentsOf([operation]))
+  for (const operation of operations) pipeline.evalsha(scripts.apply.sha, 1, ...toArguments([operation]))
   const results = await pipeline.exec().catch(() => null)
   return Promise.all(
     operations.map((operation, index) => {
       const result = results?.[index]
-      if (result?.[0] === null) return toReply((result[1] as Array<unknown>)[0])
+      if (result?.[0] === null) return toReplies([operation], result[1] as Array<unknown>)[0]!
       return applyTogether(cluster, [operation]).then((replies) => replies[0]!, failed)
     })
   )

@@ -9,16 +9,42 @@ const ownerAt = 18
 /** A record, the milliseconds it has left (-1: for ever, -2: absent) and the server's time. */
 export type TimedRecord = readonly [record: string, left: number, now: string]
 
-/** Appends an operation's two arguments for the `apply` script. */
-export const pushArguments = (into: Array<string>, operation: Operation): void => {
-  if (operation._tag === "Release") {
-    into.push("r", `${operation.owner}|`)
-  } else if (operation._tag === "Claim") {
-    into.push(`c${operation.ttl}`, `${operation.owner}|${operation.fingerprint ?? ""}|${operation.holder}`)
-  } else {
-    const kind = operation.retention === Infinity ? "p" : `p${operation.retention}`
-    into.push(kind, `${operation.owner}|${operation.fingerprint ?? ""}|${operation.outcome}`)
+const packed = (operation: Operation): string => {
+  if (operation._tag === "Release") return `-\0${operation.owner}|\0`
+  const start = `${operation.owner}|${operation.fingerprint ?? ""}|`
+  if (operation._tag === "Claim") return `${operation.ttl}\0${start}${operation.holder}\0`
+  return `${operation.retention === Infinity ? "" : operation.retention}\0${start}${operation.outcome}\0`
+}
+
+/** The keys and arguments of the `apply` script, which takes claims first. */
+export const toArguments = (operations: ReadonlyArray<Operation>): Array<string> => {
+  const claimKeys: Array<string> = []
+  const otherKeys: Array<string> = []
+  let claims = ""
+  let others = ""
+  for (const operation of operations) {
+    if (operation._tag === "Claim") {
+      claimKeys.push(operation.key)
+      claims += packed(operation)
+    } else {
+      otherKeys.push(operation.key)
+      others += packed(operation)
+    }
   }
+  return [...claimKeys, ...otherKeys, String(claimKeys.length), claims + others]
+}
+
+/** Reads the `apply` script's result, back into the order of the operations. */
+export const toReplies = (operations: ReadonlyArray<Operation>, result: ReadonlyArray<unknown>): Array<Reply> => {
+  const items = (result[0] as string).split("\0")
+  let claim = 0
+  let other = operations.reduce((count, operation) => count + Number(operation._tag === "Claim"), 0)
+  let aside = 1
+  return operations.map((operation) => {
+    const item = items[operation._tag === "Claim" ? claim++ : other++]
+    if (item === "1") return Reply.accepted
+    return item === "0" ? Reply.taken : toReply(item === "+" ? result[aside++] : item)
+  })
 }
 
 const parse = (record: string): { isClaim: boolean; fingerprint: string | undefined; body: string } | undefined => {
@@ -32,13 +58,9 @@ const parse = (record: string): { isClaim: boolean; fingerprint: string | undefi
 
 const sinceOf = (record: string): number => Number(record.slice(4, ownerAt - 1))
 
-/** Reads one reply of the `apply` script. */
+/** Reads the record that was in a claim's way. */
 export const toReply = (reply: unknown): Reply => {
-  if (reply === 1) return Reply.accepted
-  if (reply === 0) return Reply.taken
   if (typeof reply === "string") {
-    // A client with `stringNumbers` gives integers as text.
-    if (reply === "1" || reply === "0") return toReply(Number(reply))
     const parsed = parse(reply)
     return parsed === undefined
       ? Reply.unreadable

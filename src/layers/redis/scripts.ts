@@ -8,67 +8,107 @@ export interface Script {
 
 const script = (source: string): Script => ({ source, sha: hash("sha1", source) })
 
-const now = `
-local time = redis.call('TIME')
-local now = string.format('%010d%03d', time[1], time[2] / 1000)`
+const serverTime = `
+local now
+local function clock()
+  if not now then
+    local time = redis.call('TIME')
+    now = string.format('%010d%03d', time[1], time[2] / 1000)
+  end
+  return now
+end`
 
 /**
- * A batch of operations. Each has a key and two arguments: its kind (c, p or r) joined to its lifetime, and the end of
- * its record, from the owner on. Replies: 1 accepted, 0 taken, or the record in the way, with its time left if a claim.
+ * A batch of operations, claims first. Arguments and replies are packed into single strings, with NUL between items,
+ * because each separate one costs the client more than the script spends on it.
+ *
+ * ARGV[1] counts the claims. ARGV[2] has, for each key, a lifetime (empty: for ever; "-": a release) and the end of its
+ * record, from the owner on. Replies: "1" accepted, "0" taken, a processed record, or "+" for the next element of the
+ * result, where large or odd records go, and claims with their time left.
  *
  * It reads before it writes, and claims before it confirms: a server that is out of memory refuses a script's first
  * write only, so duplicates are still answered, new claims are refused, and finished work is still recorded.
  */
-export const apply: Script = script(`${now}
+export const apply: Script = script(`${serverTime}
 local call, pcall, sub, find, byte = redis.call, redis.pcall, string.sub, string.find, string.byte
-local claimed, processed = '1|c|' .. now .. '|', '1|p|' .. now .. '|'
-local stored, changed, replies = call('MGET', unpack(KEYS)), {}, {}
+local keys, claims, packed = KEYS, tonumber(ARGV[1]), ARGV[2]
+local stored, changed, replies, result = call('MGET', unpack(keys)), {}, {}, { '' }
+local lifetimes, tails, position, unpacked = {}, {}, 1, 0
+
+-- On demand: a duplicate needs neither.
+local function arguments(i)
+  while unpacked < i do
+    local middle = find(packed, '\\0', position, true)
+    local last = find(packed, '\\0', middle + 1, true)
+    unpacked = unpacked + 1
+    lifetimes[unpacked], tails[unpacked], position = sub(packed, position, middle - 1), sub(packed, middle + 1, last - 1), last + 1
+  end
+  return lifetimes[i], tails[i]
+end
 
 local function owns(record, tail)
   local length = find(tail, '|', 1, true)
-  return sub(record, 19, 18 + length) == sub(tail, 1, length) and sub(record, 1, 2) == '1|'
+  return sub(record, 19, 18 + length) == sub(tail, 1, length) and byte(record) == 49
 end
 
-for i, key in ipairs(KEYS) do
-  local kind = ARGV[2 * i - 1]
-  if byte(kind) == 99 then
-    local record, tail = changed[key] or stored[i], ARGV[2 * i]
-    if not record then
-      record = claimed .. tail
-      local result = pcall('SET', key, record, 'NX', 'PX', sub(kind, 2))
-      if not result then replies[i] = ''
-      elseif not result.err then replies[i], changed[key] = 1, record
-      elseif find(result.err, 'OOM', 1, true) then replies[i] = result
-      else return result end
-    elseif byte(record, 3) ~= 99 then replies[i] = #record > 18 and record or ''
-    elseif owns(record, tail) then replies[i] = call('PEXPIRE', key, sub(kind, 2))
-    else replies[i] = { record, call('PTTL', key), now } end
+local function aside(value)
+  result[#result + 1] = value
+  return '+'
+end
+
+for i = 1, claims do
+  local key = keys[i]
+  local record = stored[i] or changed[key]
+  if not record then
+    local ttl, tail = arguments(i)
+    record = '1|c|' .. (now or clock()) .. '|' .. tail
+    local set = pcall('SET', key, record, 'NX', 'PX', ttl)
+    if not set then replies[i] = aside('')
+    elseif not set.err then replies[i], changed[key] = '1', record
+    elseif find(set.err, 'OOM', 1, true) then replies[i] = aside(set)
+    else return set end
+  elseif byte(record, 3) ~= 99 then
+    replies[i] = #record > 18 and #record < 2048 and not find(record, '\\0', 1, true) and record or aside(record)
+  else
+    local ttl, tail = arguments(i)
+    if owns(record, tail) then call('PEXPIRE', key, ttl); replies[i] = '1'
+    else replies[i] = aside({ record, call('PTTL', key), clock() }) end
   end
 end
 
-for i, key in ipairs(KEYS) do
-  if not replies[i] then
-    local kind, tail, record = ARGV[2 * i - 1], ARGV[2 * i], changed[key]
-    if record == nil then record = stored[i] end
-    local mine = record and owns(record, tail)
-    local myClaim = mine and byte(record, 3) == 99
-    replies[i] = 1
-    if kind == 'r' then
-      if myClaim then call('DEL', key); changed[key] = false end
-    elseif myClaim or not record then
-      record = processed .. tail
-      local set = kind == 'p' and { 'SET', key, record } or { 'SET', key, record, 'PX', sub(kind, 2) }
-      if pcall(unpack(set)).err then call('DEL', key); call(unpack(set)) end
-      changed[key] = record
-    elseif not mine then replies[i] = 0 end
-  end
+-- Out of memory, a DEL opens the way. Only for that error: a record must not be deleted and then not rewritten.
+local function write(key, ...)
+  local refusal = pcall(...).err
+  if refusal and find(refusal, 'OOM', 1, true) then call('DEL', key) end
+  if refusal then call(...) end
 end
-return replies`)
+
+local forever, count = {}, 0
+for i = claims + 1, #keys do
+  local key, lifetime, tail = keys[i], arguments(i)
+  local record = changed[key]
+  if record == nil then record = stored[i] end
+  local mine = record and owns(record, tail)
+  local myClaim = mine and byte(record, 3) == 99
+  replies[i] = '1'
+  if lifetime == '-' then
+    if myClaim then call('DEL', key); changed[key] = false end
+  elseif myClaim or not record then
+    record = '1|p|' .. (now or clock()) .. '|' .. tail
+    changed[key] = record
+    if lifetime ~= '' then write(key, 'SET', key, record, 'PX', lifetime)
+    else forever[count + 1], forever[count + 2], count = key, record, count + 2 end
+  elseif not mine then replies[i] = '0' end
+end
+if count > 0 then write(forever[1], 'MSET', unpack(forever)) end
+
+result[1] = table.concat(replies, '\\0')
+return result`)
 
 /** For each key its record, its time left and the server's time. A key of another type reads as an empty record. */
-export const read: Script = script(`${now}
+export const read: Script = script(`${serverTime}
 local replies = redis.call('MGET', unpack(KEYS))
-for i, key in ipairs(KEYS) do replies[i] = { replies[i] or '', redis.call('PTTL', key), now } end
+for i, key in ipairs(KEYS) do replies[i] = { replies[i] or '', redis.call('PTTL', key), clock() } end
 return replies`)
 
 export const forget: Script = script(`
