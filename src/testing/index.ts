@@ -1,0 +1,1 @@
+export { type ContractTest, storageContract } from "./contract/index.js"
