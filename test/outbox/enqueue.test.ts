@@ -72,7 +72,7 @@ describe("enqueue", () => {
       Effect.gen(function* () {
         let runs = 0
         const handle = Inbox.withIdempotency(
-          (_: { id: string }) =>
+          (_message: { id: string }) =>
             Effect.flatMap(enqueue(`a/${++runs}`), () => (runs === 1 ? Effect.fail("no") : Effect.void)),
           { name: "forward" }
         )

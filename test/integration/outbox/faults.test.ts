@@ -46,7 +46,7 @@ describe("a relay's process", () => {
     const start = (mode: string, options: Outbox.RelayOptions) => {
       const script = fileURLToPath(new URL("relayProcess.ts", import.meta.url))
       const args = ["--import", "tsx", script, postgres.url, table, mode, JSON.stringify(options)]
-      const child = spawn(process.execPath, args, { stdio: ["ignore", "inherit", "inherit", log] })
+      const child = spawn(process.execPath, args, { stdio: ["pipe", "inherit", "inherit", log] })
       onTestFinished(() => void child.kill("SIGKILL"))
       return child
     }

@@ -7,6 +7,8 @@ import { writeSync } from "node:fs"
 import { refuse, startRelay, withOutbox } from "../../outbox/harness.js"
 
 const [url, table, mode, options] = process.argv.slice(2)
+// It ends with the test run, however that ends.
+process.stdin.resume().on("end", () => process.exit())
 const resumed = once(process, "SIGCONT")
 const outcome = {
   confirm: Effect.sleep("2 millis"),
