@@ -1,0 +1,72 @@
+import type { JetStreamOptions, JsMsg } from "@nats-io/jetstream"
+import type * as Effect from "effect/Effect"
+import type * as Layer from "effect/Layer"
+import type { AnySchema } from "../Options.js"
+import type { Publisher } from "../outbox/Publisher.js"
+import { checkConnection, type Connection, isSubject } from "./nats/connection.js"
+import { openPuller } from "./nats/puller.js"
+import { openSender } from "./nats/sender.js"
+import { checkName, makeConsumer } from "./shared/consumer.js"
+import { idWithin, makePublisher } from "./shared/publisher.js"
+import type { Consumer, HandlingOptions, Received } from "./shared/types.js"
+
+export { BrokerError } from "./shared/BrokerError.js"
+export type { Consumer }
+
+/** What a handler gets. A plain message's `id` is its `Nats-Msg-Id`, or else `<stream sequence>@<timestamp>`. */
+export type Message<Payload> = Received<Payload, JsMsg>
+
+/** The options of `layerPublisher`. */
+export interface PublisherOptions {
+  /** Options such as `{ servers }`, for a connection that never stops reconnecting; or an open one, which is left open. */
+  readonly connection: Connection
+  /** JetStream's `domain`, `apiPrefix` or `timeout`. */
+  readonly jetstream?: JetStreamOptions | undefined
+}
+
+/** The options of `layerConsumer`. */
+export interface ConsumerOptions<A, I = A, R = never, F extends AnySchema = never, Inbox extends boolean = false>
+  extends HandlingOptions<Message<A>, A, I, R, F, Inbox>, PublisherOptions {
+  /** The stream's name. */
+  readonly stream: string
+  /** An existing pull consumer of the stream, with explicit acks. */
+  readonly consumer: string
+  /**
+   * A subject for dead letters, which a stream of yours must take. Default: `dead-letters.<stream>.<consumer>`, in a
+   * stream `<stream>_DEAD_LETTERS` that is made when first needed.
+   */
+  readonly deadLetters?: string | undefined
+}
+
+/**
+ * Consumes from JetStream, with a handler that takes effect once for each message. A message waits for its next try
+ * in this process, so only a worker that dies or closes uses up one of the consumer's `max_deliver`.
+ *
+ * @example
+ * Nats.layerConsumer(({ payload }) => bill(payload), {
+ *   connection: { servers }, stream: "ORDERS", consumer: "billing", subscriber: "billing", payload: Order
+ * })
+ */
+export const layerConsumer = <A, I, RS, E, R, F extends AnySchema = never, Inbox extends boolean = false>(
+  handler: (message: Message<NoInfer<A>>) => Effect.Effect<void, E, R>,
+  options: ConsumerOptions<A, I, RS, F, Inbox>
+): Consumer<Message<A>, R | RS, Inbox> => {
+  checkConnection(options.connection)
+  if (options.deadLetters !== undefined && !isSubject(checkName("deadLetters", options.deadLetters))) {
+    throw new TypeError("deadLetters must be a subject without spaces or wildcards")
+  }
+  const from = `${checkName("stream", options.stream)}/${checkName("consumer", options.consumer)}`
+  return makeConsumer({ from, open: openPuller(options), idWithin }, handler, options)
+}
+
+/**
+ * The outbox's `Publisher`: sends each message to the subject that its topic names, and waits for a stream's ack.
+ * A subject that no stream takes is `Unsendable`.
+ *
+ * @example
+ * Outbox.layerRelay().pipe(Layer.provide(Nats.layerPublisher({ connection: { servers } })))
+ */
+export const layerPublisher = (options: PublisherOptions): Layer.Layer<Publisher> => {
+  const connection = checkConnection(options.connection)
+  return makePublisher(() => openSender(connection, options.jetstream))
+}

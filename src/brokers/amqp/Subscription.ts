@@ -1,0 +1,134 @@
+import type { Channel, ConsumeMessage } from "amqplib"
+import { maxLostDeliveries } from "../shared/handling.js"
+import { bestEffort } from "../shared/promises.js"
+import { envelopeMark } from "../shared/publisher.js"
+import type { Runner } from "../shared/Runner.js"
+import { type Held, type Progress, seeThrough } from "../shared/seeThrough.js"
+import type { Delivery } from "../shared/types.js"
+import { type Copier, recall } from "./copies.js"
+
+/** One `basic.consume`, and how much of its prefetch is taken by messages that stepped aside. */
+interface Window {
+  tag: string | undefined
+  aside: number
+}
+
+const maxAside = 1000
+
+const text = (value: unknown): string | undefined => (typeof value === "string" && value !== "" ? value : undefined)
+
+const deliveryOf = (message: ConsumeMessage, origin: string): Delivery => {
+  const { appId, correlationId, headers, messageId, type } = message.properties
+  return {
+    raw: message,
+    body: message.content,
+    marked: type === envelopeMark,
+    plain: {
+      id: text(messageId),
+      source: text(appId) === undefined ? origin : `${origin}/${appId}`,
+      topic: message.fields.routingKey,
+      correlationId: text(correlationId),
+      traceparent: text(headers?.["traceparent"])
+    }
+  }
+}
+
+/** Consumes a queue for the life of one channel. */
+export class Subscription {
+  /** Resolves when the channel closes, or RabbitMQ cancels the consumer. */
+  readonly ended: Promise<void>
+  readonly #channel: Channel
+  readonly #queue: string
+  readonly #origin: string
+  readonly #runner: Runner
+  readonly #copier: Copier
+  readonly #unsettled = new Set<Promise<void>>()
+  #window: Window = { tag: undefined, aside: 0 }
+  #aside = 0
+  #isLost = false
+  #end!: () => void
+
+  constructor(channel: Channel, queue: string, runner: Runner, copier: Copier) {
+    this.#channel = channel
+    this.#queue = queue
+    this.#origin = `amqp/${encodeURIComponent(queue)}`
+    this.#runner = runner
+    this.#copier = copier
+    this.ended = new Promise((resolve) => {
+      this.#end = () => {
+        this.#isLost = true
+        resolve()
+      }
+    })
+    channel.on("close", this.#end)
+  }
+
+  async start(): Promise<void> {
+    await this.#channel.prefetch(Math.min(2 * this.#runner.concurrency, 65_535))
+    await this.#openWindow()
+  }
+
+  /** Asks for no more messages. */
+  stop(): void {
+    if (this.#window.tag !== undefined) this.#channel.cancel(this.#window.tag).catch(() => {})
+  }
+
+  /** Waits until every message is settled. Closing the channel before its connection lets the last acks out. */
+  async close(): Promise<void> {
+    await bestEffort(Promise.all(this.#unsettled).then(() => this.#channel.close()))
+  }
+
+  async #openWindow(): Promise<void> {
+    const previous = this.#window
+    const window: Window = (this.#window = { tag: undefined, aside: 0 })
+    const receive = (message: ConsumeMessage | null): void => {
+      if (message === null) return this.#end()
+      const settled: Promise<void> = this.#see(message, window).then(() => void this.#unsettled.delete(settled))
+      this.#unsettled.add(settled)
+    }
+    window.tag = (await this.#channel.consume(this.#queue, receive)).consumerTag
+    if (this.#runner.closing.aborted) this.stop()
+    if (previous.tag !== undefined) await this.#channel.cancel(previous.tag)
+    this.#makeRoom()
+  }
+
+  // Held messages would fill the prefetch, which cannot be raised. A new consumer starts with all of its own, and a
+  // cancelled one's messages stay with the channel.
+  #makeRoom(): void {
+    const { aside, tag } = this.#window
+    if (tag === undefined || aside < this.#runner.concurrency || this.#aside - aside >= maxAside) return
+    if (!this.#isLost && !this.#runner.closing.aborted) this.#openWindow().catch(this.#end)
+  }
+
+  async #see(message: ConsumeMessage, window: Window): Promise<void> {
+    const history = recall(message)
+    const ack = (): void => this.#channel.ack(message)
+    const exchange = (progress: Progress): Promise<void> =>
+      this.#copier.putBack(message, { ...progress, lost: history.lost }).then(ack)
+    let isAside = false
+    const countAside = (change: number): void => {
+      window.aside += change
+      this.#aside += change
+      this.#makeRoom()
+    }
+    const held: Held = {
+      delivery: deliveryOf(message, this.#origin),
+      isLost: () => this.#isLost,
+      ack,
+      exchange,
+      deadLetter: (reason) => this.#copier.deadLetter(message, reason).then(ack),
+      giveBack: async (progress) => (progress === undefined ? this.#channel.nack(message) : exchange(progress)),
+      stepAside: () => {
+        if (!isAside) countAside(1)
+        isAside = true
+      }
+    }
+    // A quorum queue would discard it after five more.
+    const doom =
+      history.lost < maxLostDeliveries
+        ? undefined
+        : await this.#runner.giveUp(held.delivery, `It was delivered ${history.lost} times and never settled`)
+    await seeThrough(this.#runner, held, history, doom)
+    if (isAside) countAside(-1)
+  }
+}

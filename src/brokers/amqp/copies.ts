@@ -1,0 +1,87 @@
+import type { ConsumeMessage, Options } from "amqplib"
+import { Unsendable } from "../../outbox/Publisher.js"
+import type { Progress } from "../shared/seeThrough.js"
+import type { Outgoing, Outlet } from "./Outlet.js"
+
+/** Where dead letters are published. */
+export interface DeadLetters {
+  /** An exchange that routes them to a queue, such as the queue's own dead-letter exchange. */
+  readonly exchange: string
+  /** Default: the message's own. */
+  readonly routingKey?: string | undefined
+}
+
+/** What a message remembers of its earlier copies. */
+export interface History extends Progress {
+  /** How often it was delivered and then neither acked nor put back. Only a quorum queue counts that. */
+  readonly lost: number
+}
+
+const count = (value: unknown): number => (Number.isSafeInteger(value) ? Math.max(0, value as number) : 0)
+
+/** Reads a message's history, and gives a copy the route that its original came by. */
+export const recall = ({ fields, properties: { headers = {} } }: ConsumeMessage): History => {
+  const { "x-idempotency-exchange": exchange, "x-idempotency-routing-key": routingKey } = headers
+  if (typeof exchange === "string" && typeof routingKey === "string") Object.assign(fields, { exchange, routingKey })
+  return {
+    failures: count(headers["x-idempotency-failures"]),
+    wait: count(headers["x-idempotency-wait"]),
+    lost: count(headers["x-idempotency-lost"]) + count(headers["x-delivery-count"])
+  }
+}
+
+// CC and BCC would route the copy to other queues again, and RabbitMQ refuses another user's `userId`.
+const isStale = (header: string): boolean => /^(x-idempotency-|x-delivery-count$|B?CC$)/.test(header)
+
+const copyOf = ({ fields, properties }: ConsumeMessage, added: object): Options.Publish => {
+  const { clusterId: _clusterId, userId: _userId, ...kept } = properties
+  const headers = {
+    ...Object.fromEntries(Object.entries(properties.headers ?? {}).filter(([name]) => !isStale(name))),
+    "x-idempotency-exchange": fields.exchange,
+    "x-idempotency-routing-key": fields.routingKey,
+    ...added
+  }
+  return { ...kept, headers }
+}
+
+/** Publishes the copies that take a message's place. The message is acked only once its copy is confirmed. */
+export class Copier {
+  readonly #outlet: Outlet
+  readonly #queue: string
+  readonly #deadLetters: DeadLetters | undefined
+
+  constructor(outlet: Outlet, queue: string, deadLetters: DeadLetters | undefined) {
+    this.#outlet = outlet
+    this.#queue = queue
+    this.#deadLetters = deadLetters
+  }
+
+  /** To the back of its queue. A requeue would count toward the delivery limit, and could not carry the history. */
+  putBack(message: ConsumeMessage, { failures, lost, wait }: History): Promise<void> {
+    const history = { "x-idempotency-failures": failures, "x-idempotency-wait": wait, "x-idempotency-lost": lost }
+    const properties = copyOf(message, history)
+    return this.#send({ exchange: "", routingKey: this.#queue, content: message.content, properties })
+  }
+
+  /** A reject could not carry the reason, and on a queue without a dead-letter exchange it would discard the message. */
+  async deadLetter(message: ConsumeMessage, reason: string): Promise<void> {
+    const own = { exchange: "", routingKey: `${this.#queue}.dead-letters` }
+    const { exchange, routingKey = message.fields.routingKey } = this.#deadLetters ?? own
+    const { expiration: _expiration, ...properties } = copyOf(message, { "x-idempotency-error": reason })
+    const letter = { exchange, routingKey, content: message.content, properties: { ...properties, persistent: true } }
+    try {
+      await this.#send(letter)
+    } catch (error) {
+      if (this.#deadLetters !== undefined || !(error instanceof Unsendable)) throw error
+      // Looking at a dead letter and requeueing it must not count toward a delivery limit that would drop it.
+      const settings = { "x-queue-type": "quorum", "x-delivery-limit": 2 ** 31 - 1 }
+      await this.#outlet.declareQueue(routingKey, { durable: true, arguments: settings })
+      await this.#send(letter)
+    }
+  }
+
+  async #send(message: Outgoing): Promise<void> {
+    const [outcome] = await this.#outlet.send([message])
+    if (outcome !== "confirmed") throw outcome
+  }
+}

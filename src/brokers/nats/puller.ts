@@ -1,0 +1,124 @@
+import { AckPolicy, type ConsumerMessages, jetstream, type JetStreamOptions, type JsMsg } from "@nats-io/jetstream"
+import { Match } from "@nats-io/transport-node"
+import type { Adapter, Intake } from "../shared/consumer.js"
+import { bestEffort, longestTimer } from "../shared/promises.js"
+import { envelopeMark } from "../shared/publisher.js"
+import type { Runner } from "../shared/Runner.js"
+import { seeThrough } from "../shared/seeThrough.js"
+import type { Delivery } from "../shared/types.js"
+import { type Connection, type Link, link, typeHeader } from "./connection.js"
+import { deadLetter } from "./deadLetters.js"
+
+export interface Source {
+  readonly connection: Connection
+  readonly stream: string
+  readonly consumer: string
+  readonly deadLetters?: string | undefined
+  readonly jetstream?: JetStreamOptions | undefined
+}
+
+const deliveryOf = (message: JsMsg, source: string): Delivery => ({
+  raw: message,
+  body: message.data,
+  marked: message.headers?.get(typeHeader) === envelopeMark,
+  plain: {
+    // Sequences start again when a stream is made anew.
+    id: message.headers?.get("Nats-Msg-Id") || `${message.seq}@${message.timestampNanos}`,
+    source,
+    topic: message.subject,
+    traceparent: message.headers?.get("traceparent", Match.IgnoreCase) || undefined
+  }
+})
+
+const pullFrom = async (source: Source, { close, nats }: Link, runner: Runner): Promise<Intake> => {
+  const js = jetstream(nats, source.jetstream)
+  const consumer = await js.consumers.get(source.stream, source.consumer)
+  const { config } = await consumer.info(true)
+  if (config.ack_policy !== AckPolicy.Explicit) {
+    throw new Error(`its ack_policy is "${config.ack_policy}", which acks unfinished messages. Make it "explicit"`)
+  }
+  const origin = `nats/${source.stream}`
+  const unsettled = new Map<JsMsg, Promise<void>>()
+  // Those that run or are next in line. A message that stepped aside is bounded by the consumer's max_ack_pending.
+  let active = 0
+  let onRoom: (() => void) | undefined
+  let pull: ConsumerMessages | undefined
+
+  const receive = (message: JsMsg): void => {
+    let isActive = true
+    active++
+    const stepAside = (): void => {
+      if (isActive && --active <= runner.concurrency) onRoom?.()
+      isActive = false
+    }
+    const held = {
+      delivery: deliveryOf(message, origin),
+      isLost: () => nats.isClosed(),
+      ack: () => message.ack(),
+      deadLetter: (reason: string) => deadLetter(js, source.deadLetters, message, reason),
+      stepAside,
+      giveBack: async () =>
+        message.info.deliveryCount === config.max_deliver
+          ? held.deadLetter("Its worker closed during the last delivery that max_deliver allows")
+          : message.nak()
+    }
+    const settled = seeThrough(runner, held, { failures: 0, wait: 0 })
+    unsettled.set(
+      message,
+      settled.then(() => (unsettled.delete(message), stepAside()))
+    )
+  }
+
+  // `fetch` rather than `consume`, whose buffer hides messages while their ack_wait runs out.
+  const pullAll = async (): Promise<void> => {
+    while (!runner.closing.aborted) {
+      if (active > runner.concurrency) {
+        await new Promise<void>((resolve) => (onRoom = resolve))
+        continue
+      }
+      try {
+        pull = await consumer.fetch({
+          max_messages: Math.min(2 * runner.concurrency - active, config.max_batch || Infinity),
+          expires: Math.max(1000, Math.min(10_000, (config.max_expires || Infinity) / 1e6))
+        })
+        if (runner.closing.aborted) pull.stop()
+        for await (const message of pull) receive(message)
+      } catch (error) {
+        runner.warn("JetStream did not deliver", error)
+        await runner.pause(1000)
+      }
+    }
+  }
+
+  const shortestAckWait = Math.min(config.ack_wait ?? 30e9, ...(config.backoff ?? [])) / 1e6
+  const keepAlive = setInterval(
+    () => {
+      if (!nats.isClosed() && !nats.isDraining()) for (const message of unsettled.keys()) message.working()
+    },
+    Math.min(shortestAckWait / 4, longestTimer)
+  )
+  const pulling = pullAll()
+  runner.closing.addEventListener("abort", () => {
+    pull?.stop()
+    onRoom?.()
+  })
+  return {
+    close: async () => {
+      await bestEffort(pulling.then(() => Promise.all(unsettled.values())))
+      clearInterval(keepAlive)
+      await close()
+    }
+  }
+}
+
+export const openPuller =
+  (source: Source): Adapter["open"] =>
+  async (runner) => {
+    const opened = await link(source.connection)
+    try {
+      return await pullFrom(source, opened, runner)
+    } catch (error) {
+      await opened.close()
+      throw error
+    }
+  }

@@ -1,0 +1,50 @@
+import { jetstream, JetStreamApiError, type JetStreamOptions } from "@nats-io/jetstream"
+import { headers, InvalidArgumentError } from "@nats-io/transport-node"
+import type { Encoded, Outcome } from "../../outbox/Publisher.js"
+import { Reopening } from "../shared/promises.js"
+import { brokerId, envelopeMark, type Sender, unavailable, unsendable } from "../shared/publisher.js"
+import { type Connection, isSubject, link, typeHeader } from "./connection.js"
+import { isUnrouted, store } from "./store.js"
+
+export const openSender = (connection: Connection, options: JetStreamOptions | undefined): Sender => {
+  const current = new Reopening(async (lost) => {
+    const opened = await link(connection)
+    if (opened.nats !== connection) void opened.nats.closed().then(lost)
+    return { ...opened, js: jetstream(opened.nats, options) }
+  })
+
+  const send: Sender["send"] = async (messages) => {
+    const { js } = await current.get()
+    const unrouted = new Map<string, Promise<boolean>>()
+
+    const explain = async (topic: string, error: unknown): Promise<Outcome> => {
+      // Over the server's max_payload, or the stream's max_msg_size.
+      if (error instanceof InvalidArgumentError) return unsendable(error.message)
+      if (error instanceof JetStreamApiError)
+        return error.status === 400 ? unsendable(error.message) : unavailable(error)
+      if (!unrouted.has(topic)) unrouted.set(topic, isUnrouted(js, topic))
+      return (await unrouted.get(topic))
+        ? unsendable(`No stream takes the subject ${JSON.stringify(topic)}`)
+        : unavailable(error)
+    }
+
+    const sendOne = async (message: Encoded): Promise<Outcome> => {
+      const { body, topic, traceparent } = message
+      if (!isSubject(topic)) return unsendable(`${JSON.stringify(topic)} is not a subject that can be published to`)
+      const head = headers()
+      head.set(typeHeader, envelopeMark)
+      if (traceparent !== undefined && !/[\r\n]/.test(traceparent)) head.set("traceparent", traceparent)
+      // A stream drops repeats across all of its subjects.
+      const msgID = `${brokerId(message)}@${encodeURIComponent(topic)}`
+      try {
+        await store(js, topic, body, { headers: head, msgID })
+        return "confirmed"
+      } catch (error) {
+        return explain(topic, error)
+      }
+    }
+    return Promise.all(messages.map(sendOne))
+  }
+
+  return { send, close: () => current.end((opened) => opened.close()) }
+}

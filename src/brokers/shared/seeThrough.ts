@@ -1,0 +1,79 @@
+import type { Verdict } from "./handling.js"
+import type { Runner } from "./Runner.js"
+import type { Delivery } from "./types.js"
+
+/** How far a message has come. */
+export interface Progress {
+  readonly failures: number
+  /** Milliseconds until its next turn. */
+  readonly wait: number
+}
+
+/** A message that this process holds unacked. */
+export interface Held {
+  readonly delivery: Delivery
+  /** True once the broker has taken it back. */
+  readonly isLost?: () => boolean
+  readonly ack: () => void
+  /** Resolves once the broker has the dead letter, and the message is settled. */
+  readonly deadLetter: (reason: string) => Promise<void>
+  /** Called before each pause. */
+  readonly stepAside: () => void
+  /** Hands it back, because the Layer is closing. Without `progress`, it never had a turn. */
+  readonly giveBack: (progress: Progress | undefined) => Promise<void>
+  /** Swaps it for a fresh copy, on a broker that lets no message be held for long. */
+  readonly exchange?: (progress: Progress) => Promise<void>
+}
+
+const longestHold = 30_000
+const deadLetterRetry = 5000
+
+/**
+ * Keeps a message until it is acked or dead-lettered. It waits for its turns in this process, because JetStream and
+ * RabbitMQ count every return to the broker as a delivery. Never rejects.
+ */
+export const seeThrough = async (runner: Runner, held: Held, from: Progress, doom?: Verdict): Promise<void> => {
+  let { failures, wait } = from
+  let verdict = doom
+  let heldSince: number | undefined
+  const succeeds = (what: string, step: Promise<void>): Promise<boolean> =>
+    step.then(
+      () => true,
+      (error: unknown) => (runner.warn(what, error), false)
+    )
+
+  while (held.isLost?.() !== true) {
+    if (runner.closing.aborted) {
+      const progress = heldSince === undefined ? undefined : { failures, wait: 0 }
+      return void (await succeeds("A message could not be handed back", held.giveBack(progress)))
+    }
+    if (held.exchange !== undefined && heldSince !== undefined && performance.now() - heldSince >= longestHold) {
+      if (await succeeds("A held message could not be put back", held.exchange({ failures, wait }))) return
+      heldSince = performance.now()
+    } else if (wait > 0) {
+      const step = Math.min(wait, longestHold)
+      heldSince ??= performance.now()
+      held.stepAside()
+      await runner.pause(step)
+      wait -= step
+    } else {
+      if (verdict?._tag !== "DeadLetter") verdict = await runner.handle(held.delivery, failures)
+      if (held.isLost?.() === true) return
+      if (verdict._tag === "Ack") {
+        try {
+          return held.ack()
+        } catch (error) {
+          return runner.warn("A finished message could not be acked, and will be skipped when it returns", error)
+        }
+      }
+      if (verdict._tag === "Later") {
+        heldSince ??= performance.now()
+        wait = verdict.delay
+        if (verdict.failed) failures++
+      } else if (verdict._tag === "DeadLetter") {
+        if (await succeeds("A dead letter could not be stored, so it is held", held.deadLetter(verdict.reason))) return
+        wait = deadLetterRetry
+      }
+    }
+  }
+}
