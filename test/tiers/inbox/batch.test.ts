@@ -197,6 +197,65 @@ describe("Inbox.batch", () => {
   )
 
   it(
+    "commits the rest of a large list while one of its messages is in flight",
+    scenario(function* (world) {
+      const all = ids(300)
+      const other = yield* world.worker()
+      const gate = makeGate()
+      const holder = yield* Effect.fork(other(recording(world, () => gate.pass).batch(messages(all[200]))))
+      yield* gate.reached
+      const { batch, calls } = recording(world, undefined, { wait: "0 millis" })
+      const exits = yield* batch([...messages(...all), {}])
+      expect(tags(exits)).toEqual([...all.map((id) => (id === all[200] ? "InFlight" : "ok")), "ok"])
+      expect(calls.length).toBeLessThan(20)
+      yield* gate.open
+      yield* Fiber.join(holder)
+      expect(yield* world.entries).toEqual(["keyless", ...all])
+    })
+  )
+
+  it(
+    "holds up only its own keys while a large list is in flight",
+    scenario(function* (world) {
+      const all = ids(300)
+      const other = yield* world.worker({ client: { maxConnections: 1 } })
+      const gate = makeGate()
+      const holder = yield* Effect.fork(recording(world, () => gate.pass).batch(messages(...all)))
+      yield* gate.reached
+      const impatient = recording(world, undefined, { wait: "0 millis" })
+      expect(tags(yield* other(impatient.batch(messages(all[0]))))).toEqual(["InFlight"])
+      expect(tags(yield* other(impatient.batch([{ id: "a" }, { id: all[1] }, {}])))).toEqual(["ok", "InFlight", "ok"])
+      expect(impatient.calls.flat().sort()).toEqual(["a", "keyless"])
+      const duplicates = yield* Effect.fork(other(recording(world).batch(messages(...all))))
+      yield* world.waiting(3)
+      yield* gate.open
+      expect(tags((yield* Fiber.join(Fiber.zip(holder, duplicates))).flat())).toEqual(allOk(600))
+      expect(yield* world.entries).toEqual(["a", "keyless", ...all])
+    })
+  )
+
+  it.each([4, 300])("runs lapsed messages again, under their new fingerprints, in a list of %i", (size) =>
+    scenario(function* (world) {
+      const all = ids(size)
+      const [kept, lapsed] = [all.slice(0, size / 2), all.slice(size / 2)]
+      const deliver = (list: Array<string>, extra: number, retention: string) =>
+        recording(world, undefined, {
+          retention,
+          fingerprint: ({ id }: Message) => [id, lapsed.includes(id!) && extra]
+        })
+          .batch(messages(...list))
+          .pipe(Effect.map(tags))
+      yield* deliver(kept, 1, "1 hour")
+      yield* deliver(lapsed, 1, "1 millis")
+      yield* world.observe("SELECT pg_sleep(0.01)")
+      expect(yield* deliver(all, 2, "1 hour")).toEqual(allOk(size))
+      expect(yield* deliver(all, 2, "1 hour")).toEqual(allOk(size))
+      expect(yield* deliver(lapsed, 1, "1 hour")).toEqual(lapsed.map(() => "KeyReused"))
+      expect(yield* world.entries).toEqual([...all, ...lapsed].sort())
+    })()
+  )
+
+  it(
     "does not deadlock or double on overlapping lists in opposite orders",
     scenario(function* (world) {
       const workers = yield* Effect.replicateEffect(world.worker(), 4)

@@ -45,25 +45,13 @@ describe("a broken connection", () => {
     scenario(function* (world) {
       const { proxy, remote } = yield* behindProxy(world)
       const { name, write } = world
-      // A deferred trigger holds the COMMIT on the server until its reply has nowhere to go.
-      yield* world.observe(`CREATE FUNCTION ${name}_stall() RETURNS trigger LANGUAGE plpgsql AS
-        'BEGIN LOCK TABLE ${name}_door IN SHARE MODE; RETURN NULL; END';
-        CREATE TABLE ${name}_door ();
-        CREATE CONSTRAINT TRIGGER stall AFTER INSERT ON ${world.ledger} INITIALLY DEFERRED
-        FOR EACH ROW EXECUTE FUNCTION ${name}_stall()`)
-      const door = makeGate()
-      const sql = yield* PgClient.PgClient
-      const closed = yield* Effect.fork(
-        sql.withTransaction(Effect.zipRight(query(`LOCK TABLE ${name}_door`), door.pass))
-      )
-      yield* door.reached
+      const resume = yield* world.stallCommits
       const call = remote(ways.inbox("k", write("a"), { name }))
       const first = yield* Effect.fork(Effect.flip(call))
       yield* world.blockedOn("Lock")
       proxy.cut()
       expect(yield* Fiber.join(first)).toMatchObject({ _tag: "StorageError", operation: "commit", handlerRan: true })
-      yield* door.open
-      yield* Fiber.join(closed)
+      yield* resume
       yield* remote(ways.inbox("k", write("b"), { name }))
       expect(yield* world.entries).toEqual(["a"])
     })
@@ -132,7 +120,7 @@ describe("the pool", () => {
         )
         const second = Effect.gen(function* () {
           yield* late.open
-          expect((yield* Fiber.join(strays!)).map(Exit.isFailure)).toEqual([true, true])
+          expect((yield* Effect.flatten(Fiber.await(strays!))).map(Exit.isFailure)).toEqual([true, true])
           yield* write("second")
         })
         yield* ways.inbox("second", second, { name })

@@ -1,5 +1,18 @@
 import { PgClient } from "@effect/sql-pg"
-import { Cause, Context, Effect, Exit, Layer, Logger, LogLevel, Metric, Redacted, Schema, type Scope } from "effect"
+import {
+  Cause,
+  Context,
+  Effect,
+  Exit,
+  Fiber,
+  Layer,
+  Logger,
+  LogLevel,
+  Metric,
+  Redacted,
+  Schema,
+  type Scope
+} from "effect"
 import * as PostgresStorage from "effect-idempotency/postgres"
 import { randomBytes } from "node:crypto"
 
@@ -84,6 +97,20 @@ const makeWorld = (url: string, common: Setup) =>
           .reduce((sum, { metricState }) => sum + (metricState as unknown as { count: number }).count, 0)
       )
 
+    /** Makes Postgres stop in a trigger, as `declare` creates it, until the Effect that this gives is run. */
+    const stall = (declare: (execute: string) => string) =>
+      Effect.gen(function* () {
+        yield* observe(`CREATE TABLE ${name}_door ();
+          CREATE FUNCTION ${name}_stall() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0 AS
+          'BEGIN LOCK TABLE ${name}_door IN SHARE MODE; RETURN NULL; END';
+          ${declare(`EXECUTE FUNCTION ${name}_stall()`)}`)
+        const door = makeGate()
+        const hold = nested(Effect.zipRight(query(`LOCK TABLE ${name}_door`), door.pass))
+        const holder = yield* Effect.fork(Effect.provide(hold, observer))
+        yield* door.reached
+        return Effect.zipRight(door.open, Fiber.await(holder))
+      })
+
     return {
       /** The name of the marker table, and a name for guards. */
       name,
@@ -92,6 +119,12 @@ const makeWorld = (url: string, common: Setup) =>
       worker,
       observe,
       counted,
+      stall,
+      /** Stops each transaction that has written to the ledger in the middle of its COMMIT. */
+      stallCommits: stall(
+        (execute) =>
+          `CREATE CONSTRAINT TRIGGER stall AFTER INSERT ON ${ledger} INITIALLY DEFERRED FOR EACH ROW ${execute}`
+      ),
       checkPools: Effect.suspend(() => Effect.all(pools)),
       write: (...entries: Array<string>) =>
         Effect.asVoid(query(`INSERT INTO ${ledger} SELECT unnest($1::text[])`, entries)),
@@ -105,7 +138,7 @@ const makeWorld = (url: string, common: Setup) =>
       blockedOn: (event: "Lock" | "Timeout", count = 1) =>
         eventually(
           observe(
-            "SELECT FROM pg_stat_activity WHERE application_name = $1 AND wait_event_type = $2",
+            "SELECT FROM pg_stat_activity WHERE starts_with(application_name, $1) AND wait_event_type = $2",
             name,
             event
           ).pipe(Effect.map((rows) => rows.length >= count))

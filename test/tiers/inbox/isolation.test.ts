@@ -2,7 +2,7 @@ import { Effect, Fiber, Schema } from "effect"
 import * as Inbox from "effect-idempotency/inbox"
 import { describe, expect, it } from "vitest"
 import { entries as ways, transactionContract } from "./contract.js"
-import { eventually, makeGate, messages, query, scenarioOn, tags } from "./harness.js"
+import { makeGate, messages, query, scenarioOn, tags } from "./harness.js"
 import { urlWith } from "./scenario.js"
 
 const at = (level: string) => scenarioOn(() => urlWith(`default_transaction_isolation=${level.replace(" ", "\\ ")}`))
@@ -22,29 +22,23 @@ describe.each(["read committed", "repeatable read", "serializable"])("under %s",
 
   it(
     "a duplicate whose transaction began before the first run committed is a replay",
-    scenario(
-      function* ({ blockedOn, entries, name, observe, worker, write }) {
-        const [other, another] = yield* Effect.replicateEffect(worker({ sweepInterval: "1 hour" }), 2)
-        const gate = makeGate()
-        const first = yield* Effect.fork(ways.inbox("k", Effect.zipRight(write("k"), gate.pass), { name }))
-        yield* gate.reached
-        // A queued table lock stops the duplicates after their snapshot, until the first run has committed.
-        const barrier = yield* Effect.fork(observe(`BEGIN; LOCK TABLE ${name}; COMMIT`))
-        const queued = observe("SELECT FROM pg_locks WHERE relation = $1::regclass AND NOT granted", name)
-        yield* eventually(Effect.map(queued, (rows) => rows.length > 0))
-        const batch = Inbox.batch((unseen: ReadonlyArray<{ id: string }>) => write(...unseen.map(({ id }) => id)), {
-          name
-        })
-        const single = yield* Effect.fork(Effect.exit(other(ways.inbox("k", write("k"), { name }))))
-        const list = yield* Effect.fork(another(batch(messages("j", "k"))))
-        yield* blockedOn("Lock", 2)
-        yield* gate.open
-        yield* Fiber.join(Fiber.zip(first, barrier))
-        expect(tags([yield* Fiber.join(single), ...(yield* Fiber.join(list))])).toEqual(["ok", "ok", "ok"])
-        expect(yield* entries).toEqual(["j", "k"])
-      },
-      { sweepInterval: "1 hour" }
-    )
+    scenario(function* ({ blockedOn, entries, name, stall, worker, write }) {
+      const late = yield* worker({ client: { applicationName: `${name}_late` } })
+      const resume = yield* stall(
+        (execute) =>
+          `CREATE TRIGGER stall BEFORE INSERT ON ${name} WHEN (current_setting('application_name') = '${name}_late') ${execute}`
+      )
+      const batch = Inbox.batch((unseen: ReadonlyArray<{ id: string }>) => write(...unseen.map(({ id }) => id)), {
+        name
+      })
+      const single = yield* Effect.fork(Effect.exit(late(ways.inbox("k", write("k"), { name }))))
+      const list = yield* Effect.fork(late(batch(messages("j", "k"))))
+      yield* blockedOn("Lock", 2)
+      yield* ways.inbox("k", write("k"), { name })
+      yield* resume
+      expect(tags([yield* Fiber.join(single), ...(yield* Fiber.join(list))])).toEqual(["ok", "ok", "ok"])
+      expect(yield* entries).toEqual(["j", "k"])
+    })
   )
 
   it(

@@ -132,6 +132,20 @@ describe("the inbox", () => {
   )
 
   it(
+    "commits after the handler has taken another role, which needs rights only to store a result",
+    scenario(function* ({ entries, ledger, name, observe, write }) {
+      yield* observe(`CREATE ROLE ${name}; GRANT INSERT ON ${ledger} TO ${name}`)
+      const handler = Effect.zipRight(query(`SET LOCAL ROLE ${name}`), write("a"))
+      const withResult = ways.inbox("result", Effect.as(handler, 7), { name, success: Schema.Number })
+      yield* Effect.replicateEffect(ways.inbox("void", handler, { name }), 2)
+      expect((yield* Effect.flip(withResult)).message).toMatch(/permission denied/)
+      yield* observe(`GRANT SELECT, INSERT, UPDATE ON ${name} TO ${name}`)
+      expect(yield* Effect.replicateEffect(withResult, 2)).toEqual([7, 7])
+      expect(yield* entries).toEqual(["a", "a"])
+    })
+  )
+
+  it(
     "commits after the handler has moved its search_path to a tenant's schema",
     scenario(function* ({ entries, name, observe, write }) {
       yield* observe(`CREATE SCHEMA ${name}`)
