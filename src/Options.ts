@@ -77,6 +77,9 @@ export interface Options<
 /** What a guarded handler returns: the type of `success`, or `void`. */
 export type Result<S extends AnySchema> = [S] extends [never] ? void : Schema.Schema.Type<S>
 
+/** What a handler may return. Plain `void` would not do: TypeScript lets every Effect pass for an `Effect<void>`. */
+export type Returnable<S extends AnySchema> = [S] extends [never] ? void | undefined : Schema.Schema.Type<S>
+
 /** The errors that a guard with these options can add. */
 export type Failure<S extends AnySchema, F extends AnySchema, P> =
   | InFlight
@@ -131,11 +134,11 @@ export interface Guard<WithOutcome extends boolean> {
     KR = never
   >(
     options: Options<S, F, P, T, KE, KR>
-  ): <A extends Result<S>, E, R>(
+  ): <A extends Returnable<S>, E, R>(
     handler: Effect.Effect<A, E, R>
   ) => Effect.Effect<Returned<S, WithOutcome>, E | KE | Failure<S, F, P>, R | KR | Requirements<T>>
   <
-    A extends Result<S>,
+    A extends Returnable<S>,
     E,
     R,
     S extends AnySchema = never,

@@ -1,6 +1,15 @@
 import type * as Effect from "effect/Effect"
 import type { InFlight } from "../Errors.js"
-import type { AnySchema, Failure, Key, Policy, Requirements, Result, TransactionChoice } from "../Options.js"
+import type {
+  AnySchema,
+  Failure,
+  Key,
+  Policy,
+  Requirements,
+  Result,
+  Returnable,
+  TransactionChoice
+} from "../Options.js"
 
 /** How a message is identified. */
 export interface Identity<M, P, K extends Key> {
@@ -33,7 +42,13 @@ type Lacking<M, Field extends string> = M extends unknown
 /** Demands `key` where the message has no text in the usual field. */
 export type KeyUnless<M, Field extends string> = [Lacking<M, Field>] extends [never]
   ? unknown
-  : { readonly key: unknown }
+  : { readonly key: object }
+
+type Unfit<Source> = unknown extends Source ? never : Exclude<Source, Key>
+type UnfitSource<M> = M extends unknown ? ("source" extends keyof M ? Unfit<M["source"]> : never) : never
+
+/** Demands `source` where the message's own is not text, and would make every message an `InvalidKey`. */
+type SourceUnless<M> = [UnfitSource<M>] extends [never] ? unknown : { readonly source: object | null }
 
 /** A handler behind the guard. */
 export interface Guarded<M, A, E, R, Lookup = M> {
@@ -48,6 +63,7 @@ export type Lookup<M, K> = [K] extends [never] ? M | { readonly id: string; read
 /** The options that each message tier adds to the guard's. */
 export interface Extras<M, S extends AnySchema, D extends boolean> {
   readonly queue: Sourced<M> &
+    SourceUnless<NoInfer<M>> &
     Droppable<D, S> & {
       /** Who consumes the message, so that two consumers of one message each run. `null` opts out. */
       readonly subscriber: string | null
@@ -56,12 +72,13 @@ export interface Extras<M, S extends AnySchema, D extends boolean> {
     /** Which handler this is, so that two handlers of one event each run. `null` opts out. */
     readonly name: string | null
   }
-  readonly inbox: Sourced<M> & {
-    /** Which handler this is, so that two handlers of one message each run. `null` opts out. */
-    readonly name: string | null
-    /** The inbox always runs in a transaction of its own. */
-    readonly transaction?: undefined
-  }
+  readonly inbox: Sourced<M> &
+    SourceUnless<NoInfer<M>> & {
+      /** Which handler this is, so that two handlers of one message each run. `null` opts out. */
+      readonly name: string | null
+      /** The inbox always runs in a transaction of its own. */
+      readonly transaction?: undefined
+    }
 }
 
 /** The tiers that take a key from a message's `id`. */
@@ -96,12 +113,12 @@ export interface MessageGuard<Tier extends MessageTier, Needs = never> {
     D extends boolean = false
   >(
     options: MessageOptions<Tier, M, S, F, P, T, K, D>
-  ): <A extends Result<S>, E, R>(
+  ): <A extends Returnable<S>, E, R>(
     handler: (message: M) => Effect.Effect<A, E, R>
   ) => Guarded<M, Result<S>, E | MessageFailure<S, F, P, D>, R | Needs | Requirements<T>, Lookup<M, K>>
   <
     M,
-    A extends Result<S>,
+    A extends Returnable<S>,
     E,
     R,
     S extends AnySchema = never,
