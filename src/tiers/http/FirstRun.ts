@@ -1,0 +1,124 @@
+import * as HttpApp from "@effect/platform/HttpApp"
+import type * as HttpBody from "@effect/platform/HttpBody"
+import type { HttpServerRequest } from "@effect/platform/HttpServerRequest"
+import type { HttpServerResponse } from "@effect/platform/HttpServerResponse"
+import type * as Cause from "effect/Cause"
+import * as Context from "effect/Context"
+import * as Effect from "effect/Effect"
+import * as Exit from "effect/Exit"
+import * as FiberRef from "effect/FiberRef"
+import * as Option from "effect/Option"
+import { andThen } from "../../internal/andThen.js"
+import { Storage } from "../../Storage.js"
+import type { Settings } from "./Options.js"
+import { withPlainBody } from "./plainBody.js"
+import { record, type Recording } from "./Recording.js"
+import { store, storeBody, type StoredResponse } from "./storedResponse.js"
+
+/** What answers a request, whatever it needs and however it fails. */
+export type App = Effect.Effect<HttpServerResponse, unknown, unknown>
+
+/** The response that a failure stands for. It fails for a failure that is left to the middleware outside. */
+export type Respond = (cause: Cause.Cause<unknown>) => App
+
+type Stored = Effect.Effect<StoredResponse, unknown, unknown>
+
+// Any failure but a stored response releases the key.
+export const released: unique symbol = Symbol("released")
+const release = Exit.fail(released)
+// The platform's mark on a request that it has answered, as it has inside the middleware of `HttpServer.serve`.
+const handled = Symbol.for("@effect/platform/HttpApp/handled")
+const handlers = HttpApp.currentPreResponseHandlers
+
+/** One run of an app inside the guard. The guard sees only what to store; what the first caller gets waits here. */
+export class FirstRun {
+  /** The first caller's answer, once the app has run. */
+  answer: App | undefined = undefined
+  #recording: Recording | undefined = undefined
+  #outerHandlersPaused = false
+  readonly #request: HttpServerRequest
+  readonly #settings: Settings
+  readonly #context: Context.Context<never>
+  readonly #keyed: boolean
+
+  constructor(request: HttpServerRequest, settings: Settings, context: Context.Context<never>, keyed: boolean) {
+    this.#request = request
+    this.#settings = settings
+    this.#context = context
+    this.#keyed = keyed
+  }
+
+  /**
+   * The guard's handler. Pre-response handlers that the app adds are part of its response, so they run before it is
+   * stored. Those from outside the guard, such as CORS, run later, and on a replay too.
+   */
+  handler(app: App, respond: Respond, outer: Option.Option<HttpApp.PreResponseHandler>): Stored {
+    const run = Effect.matchCauseEffect(app, {
+      onSuccess: (response) => this.#finish(response, outer),
+      onFailure: (cause) => {
+        this.answer = Exit.failCause(cause)
+        return Effect.flatMap(Effect.exit(respond(cause)), (exit) =>
+          Exit.isFailure(exit) || this.#settings.releaseOn(exit.value.status)
+            ? release
+            : // As a final error, which undoes the writes of the guard's transaction.
+              Effect.flatMap(this.#finish(exit.value, outer), Effect.fail)
+        )
+      }
+    })
+    if (Option.isNone(outer)) return run
+    const pausable: HttpApp.PreResponseHandler = (request, response) =>
+      this.#outerHandlersPaused ? Effect.succeed(response) : outer.value(request, response)
+    return Effect.zipRight(FiberRef.set(handlers, Option.some(pausable)), run)
+  }
+
+  /** The run does not count, and its response will not be sent. */
+  abandon(): void {
+    this.#recording?.abandon()
+  }
+
+  #finish(response: HttpServerResponse, outer: Option.Option<HttpApp.PreResponseHandler>): Stored {
+    return Effect.withFiberRuntime((fiber) => {
+      const all = fiber.getFiberRef(handlers)
+      if (Option.isNone(all) || handled in this.#request) return this.#judge(response)
+      this.#outerHandlersPaused = true
+      return FiberRef.set(handlers, outer).pipe(
+        Effect.zipRight(all.value(this.#request, response)),
+        Effect.flatMap((final) => this.#judge(final))
+      )
+    })
+  }
+
+  #judge(response: HttpServerResponse): Stored {
+    const sent = handled in this.#request
+    // First, because a raw web Response brings a status of its own.
+    return andThen(sent ? Exit.succeed(response) : withPlainBody(response), (plain) => {
+      this.answer = Exit.succeed(plain)
+      if (this.#settings.releaseOn(plain.status)) return release
+      if (!this.#keyed || plain.body._tag === "Empty") return Exit.succeed(store(plain, {}))
+      if (sent && plain.body._tag !== "Uint8Array") return Exit.succeed(store(plain, { dropped: true }))
+      return this.#capture(plain)
+    })
+  }
+
+  #capture(response: HttpServerResponse): Stored {
+    const body = response.body as HttpBody.Stream | HttpBody.Uint8Array
+    const { policy } = this.#settings
+    const maxBytes = policy.maxResultBytes ?? Context.unsafeGet(this.#context, Storage).holds.defaults.maxResultBytes
+    const length = body._tag === "Stream" ? Number(response.headers["content-length"]) : body.body.length
+    if (length > maxBytes) {
+      const warning = `The response was not stored, because it is larger than maxResultBytes (${maxBytes}). Retries get 410`
+      return Effect.as(Effect.logWarning(warning), store(response, { dropped: true }))
+    }
+    if (body._tag !== "Stream") return Exit.succeed(store(response, storeBody(body.body)))
+    // In the request's context, so that nothing which outlives the guard's transaction holds on to it.
+    return record(response, body.stream, policy, maxBytes).pipe(
+      Effect.mapInputContext(() => this.#context as Context.Context<Storage>),
+      Effect.map((recording) => {
+        this.#recording = recording
+        this.answer = recording.start
+        return store(response, { streamed: recording.id })
+      }),
+      Effect.uninterruptible
+    )
+  }
+}

@@ -1,0 +1,142 @@
+import type * as HttpApiEndpoint from "@effect/platform/HttpApiEndpoint"
+import * as HttpApiMiddleware from "@effect/platform/HttpApiMiddleware"
+import * as HttpApiSchema from "@effect/platform/HttpApiSchema"
+import * as OpenApi from "@effect/platform/OpenApi"
+import * as Context from "effect/Context"
+import { identity } from "effect/Function"
+import * as Schema from "effect/Schema"
+import { kinds, Problem, problemJson, type Reason, toBody, typePrefix } from "./Problem.js"
+import { keyHeader, maxKeyLength } from "./protocol.js"
+
+const reasons = Object.keys(kinds) as Array<Reason>
+
+// HttpApi takes an error's status from its Schema, so each status has its own.
+const schemaFor = (status: number): Schema.Schema<Problem, unknown> => {
+  const own = reasons.filter((reason) => kinds[reason].status === status)
+  const description = own.map((reason) => kinds[reason].title).join("; ")
+  const body = Schema.Struct({
+    type: Schema.Literal(...own.map((reason) => typePrefix + reason)),
+    title: Schema.String,
+    status: Schema.Literal(status),
+    detail: Schema.String
+  }).annotations({ identifier: `IdempotencyProblem${status}` })
+  return Schema.transform(body, Schema.instanceOf(Problem), {
+    decode: ({ detail, type }) => new Problem({ reason: type.slice(typePrefix.length) as Reason, detail }),
+    encode: toBody
+  })
+    .annotations(HttpApiSchema.annotations({ status, description }))
+    .pipe(HttpApiSchema.withEncoding({ kind: "Json", contentType: problemJson })) as Schema.Schema<Problem, unknown>
+}
+
+const statuses = [...new Set(reasons.map((reason) => kinds[reason].status))]
+const problems: Schema.Schema<Problem, unknown> = Schema.Union(...statuses.map(schemaFor))
+
+/** What a group's Layer still needs if it has an `idempotent` endpoint, and its handlers skipped `guardHandlers`. */
+export class NeedsGuardHandlers extends HttpApiMiddleware.Tag<NeedsGuardHandlers>()(
+  "effect-idempotency/NeedsGuardHandlers (pipe the group's handlers through HttpTier.guardHandlers)"
+) {}
+
+export class KeyRequired extends Context.Tag("effect-idempotency/KeyRequired")<KeyRequired, boolean>() {}
+
+/** How an endpoint takes its key. */
+export interface EndpointOptions {
+  /** Whether a request must have a key. Default false. */
+  readonly required?: boolean | undefined
+}
+
+/** An endpoint that can also fail with a `Problem`, and whose handler also needs `Needs`. */
+export type WithKey<Endpoint, Needs> =
+  Endpoint extends HttpApiEndpoint.HttpApiEndpoint<
+    infer Name,
+    infer Method,
+    infer Path,
+    infer UrlParams,
+    infer Payload,
+    infer Headers,
+    infer Success,
+    infer Error,
+    infer R,
+    infer RE
+  >
+    ? HttpApiEndpoint.HttpApiEndpoint<
+        Name,
+        Method,
+        Path,
+        UrlParams,
+        Payload,
+        Headers,
+        Success,
+        Error | Problem,
+        R | Needs,
+        RE
+      >
+    : never
+
+/** A step in an endpoint's `pipe`. Make it the last: a later `OpenApi.Transform` would replace its own. */
+export type Declare<Needs> = <Endpoint extends HttpApiEndpoint.HttpApiEndpoint.Any>(
+  endpoint: Endpoint
+) => WithKey<Endpoint, Needs>
+
+interface Operation {
+  readonly parameters: ReadonlyArray<{ readonly name: string; readonly in: string }>
+  readonly responses: Record<string, { readonly content?: Record<string, unknown> }>
+}
+
+const header = (description: string, schema: object): object => ({ description, schema })
+
+const document = (operation: Operation, required: boolean, replays: boolean): Operation => {
+  const responses = Object.entries(operation.responses).map(([code, response]) => {
+    const status = Number(code)
+    const headers = {
+      ...((status === 409 || status === 503) && {
+        "Retry-After": header("Seconds to wait before a retry with the same key", { type: "integer" })
+      }),
+      ...(replays &&
+        status < 500 && { "Idempotent-Replayed": header("Set on a replay", { type: "string", enum: ["true"] }) })
+    }
+    // The platform files errors that share a status under one media type.
+    const shared = statuses.includes(status as never) ? Object.values(response.content ?? {})[0] : undefined
+    const content = shared === undefined ? undefined : { content: { ...response.content, [problemJson]: shared } }
+    return [code, { ...response, ...content, ...(Object.keys(headers).length > 0 && { headers }) }] as const
+  })
+  const key = {
+    name: "Idempotency-Key",
+    in: "header",
+    required,
+    ...header("Unique to one logical request, and the same in each of its retries. Quoted or bare.", {
+      type: "string",
+      minLength: 1,
+      maxLength: maxKeyLength
+    })
+  }
+  const others = operation.parameters.filter((each) => each.in !== "header" || each.name.toLowerCase() !== keyHeader)
+  return { ...operation, parameters: [...others, key], responses: Object.fromEntries(responses) }
+}
+
+const declare =
+  <Needs>(required: boolean, replays: boolean): Declare<Needs> =>
+  (given) => {
+    const endpoint = given as unknown as HttpApiEndpoint.HttpApiEndpoint.AnyWithProps
+    const earlier = Context.getOrElse(endpoint.annotations, OpenApi.Transform, () => identity<object>)
+    const declared = endpoint
+      .addError(problems)
+      .annotate(KeyRequired, required)
+      .annotate(OpenApi.Transform, (operation) => document(earlier(operation) as Operation, required, replays))
+    return (replays ? declared.middleware(NeedsGuardHandlers) : declared) as never
+  }
+
+/**
+ * Declares an `HttpApi` endpoint whose responses are replayed. The header and the problems appear in the OpenAPI
+ * document. Its group does not compile, or start, without `guardHandlers`.
+ *
+ * @example
+ * HttpApiEndpoint.post("pay", "/payments").setPayload(Payment).pipe(HttpTier.idempotent({ required: true }))
+ */
+export const idempotent = (options: EndpointOptions = {}): Declare<NeedsGuardHandlers> =>
+  declare(options.required === true, true)
+
+/**
+ * Declares the header and the problems without replaying responses, for a handler that calls a command guarded by
+ * `requestKey`. Here `required` is only what the document says: `requiredRequestKey` enforces it.
+ */
+export const acceptsKey = (options: EndpointOptions = {}): Declare<never> => declare(options.required === true, false)

@@ -1,0 +1,115 @@
+import type { HttpServerRequest } from "@effect/platform/HttpServerRequest"
+import type * as Multipart from "@effect/platform/Multipart"
+import * as Chunk from "effect/Chunk"
+import * as Context from "effect/Context"
+import * as Effect from "effect/Effect"
+import * as Exit from "effect/Exit"
+import * as Stream from "effect/Stream"
+import { isUtf8 } from "node:buffer"
+import { createHash, hash } from "node:crypto"
+import type { MIMEType } from "node:util"
+import { canonicalJson } from "./canonicalJson.js"
+import { parseMediaType, partsOf } from "./multipart.js"
+
+const maxParts = 1000
+// What a decoder leaves of bytes that are not UTF-8. Two such texts may stand for different bytes.
+const replacement = "\ufffd"
+const origin = /^https?:\/\/[^/?]*/i
+// `curl -d` calls anything a form.
+const notAForm = /^\s*[{["<]/
+
+const digest = (content: string | Buffer): string => hash("sha256", content, "base64url")
+
+/**
+ * What makes a request this request: its method, full path, query, media type and body, less whatever clients vary
+ * between attempts. A body that cannot be parsed without loss counts byte for byte. It is stored, so it can never change.
+ */
+export const fingerprintOf = (request: HttpServerRequest, body: Buffer): Effect.Effect<string> => {
+  const head = `${request.method} ${target(request.originalUrl)}`
+  if (body.length === 0) return Exit.succeed(head)
+  const contentType = request.headers["content-type"] ?? "application/json"
+  if (contentType === "application/json") return Exit.succeed(`${head} ${contentType} ${json(body)}`)
+  const type = parseMediaType(contentType)
+  if (type === undefined) return Exit.succeed(`${head} ${contentType} ${bytes(body)}`)
+  const prefix = `${head} ${describe(type)} `
+  if (type.type === "multipart") return Effect.map(multipart(body, type), (parts) => prefix + parts)
+  const read = isJson(type.essence) ? json : type.essence === "application/x-www-form-urlencoded" ? form : bytes
+  return Exit.succeed(prefix + read(body))
+}
+
+const target = (originalUrl: string): string => {
+  const url = originalUrl.startsWith("/") ? originalUrl : originalUrl.replace(origin, "")
+  const mark = url.indexOf("?")
+  if (mark === -1) return url
+  const query = sortedFields(url.slice(mark)) ?? url.slice(mark + 1)
+  return url.slice(0, query === "" ? mark : mark + 1) + query
+}
+
+const describe = (type: MIMEType): string => {
+  const params = [...type.params].flatMap(([name, value]) => {
+    if (name === "charset") return /^utf-?8$/i.test(value) ? [] : `;charset=${value.toLowerCase()}`
+    return name === "boundary" ? [] : `;${name}=${JSON.stringify(value)}`
+  })
+  return type.essence + params.sort().join("")
+}
+
+const isJson = (essence: string): boolean => essence.endsWith("/json") || essence.endsWith("+json")
+
+const bytes = (body: Buffer): string => `bytes:${digest(body)}`
+
+const json = (body: Buffer): string => {
+  const hasBom = body[0] === 0xef && body[1] === 0xbb && body[2] === 0xbf
+  const value = isUtf8(body) ? canonicalJson(body.toString("utf8", hasBom ? 3 : 0)) : undefined
+  return value === undefined ? bytes(body) : `json:${digest(value)}`
+}
+
+const form = (body: Buffer): string => {
+  const text = body.toString()
+  if (notAForm.test(text)) return json(body)
+  const fields = sortedFields(text)
+  return fields === undefined ? bytes(body) : `form:${digest(fields)}`
+}
+
+// The sort is stable, so the values of one name keep their order.
+const sortedFields = (text: string): string | undefined => {
+  const fields = new URLSearchParams(text)
+  fields.sort()
+  const sorted = fields.toString()
+  return sorted.includes(encodeURIComponent(replacement)) ? undefined : sorted
+}
+
+const multipart = (body: Buffer, type: MIMEType): Effect.Effect<string> => {
+  const withoutBoundary = (): string => {
+    const boundary = type.params.get("boundary")
+    return boundary ? `split:${digest(body.toString("latin1").replaceAll(`--${boundary}`, "\u0100"))}` : bytes(body)
+  }
+  if (type.subtype !== "form-data") return Effect.sync(withoutBoundary)
+  return partsOf(body, String(type)).pipe(
+    Stream.take(maxParts + 1),
+    Stream.mapEffect(describePart),
+    Stream.runCollect,
+    // The application's own multipart settings must not change a fingerprint.
+    Effect.mapInputContext((_: Context.Context<never>) => Context.empty()),
+    Effect.matchCause({
+      onFailure: withoutBoundary,
+      onSuccess: (chunk) => {
+        const parts = Chunk.toArray(chunk).sort((a, b) => (a[0] < b[0] ? -1 : a[0] > b[0] ? 1 : 0))
+        const text = JSON.stringify(parts)
+        return parts.length > maxParts || text.includes(replacement) ? withoutBoundary() : `parts:${digest(text)}`
+      }
+    })
+  )
+}
+
+const describePart = (
+  part: Multipart.Part
+): Effect.Effect<readonly [name: string, ...rest: Array<string>], Multipart.MultipartError> => {
+  if (part._tag === "Field") {
+    const value = isJson(part.contentType) ? canonicalJson(part.value) : undefined
+    return Effect.succeed([part.key, part.contentType, value === undefined ? `text:${part.value}` : `json:${value}`])
+  }
+  return Effect.map(
+    Stream.runFold(part.content, createHash("sha256"), (sum, chunk) => sum.update(chunk)),
+    (sum) => [part.key, part.contentType, `file:${sum.digest("base64url")}`, part.name]
+  )
+}
