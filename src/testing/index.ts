@@ -1,1 +1,13 @@
+export { CheckFailed, checkHandler, type CheckOptions } from "./checkHandler.js"
 export { type ContractTest, storageContract } from "./contract/index.js"
+export { type Consumer, deliver, recordEffect, type Report } from "./deliver.js"
+export { type ChooseFault, faultyStorage, type StorageFault } from "./faults.js"
+export {
+  type Delivery,
+  type DeliveryFault,
+  type Moment,
+  type Schedule,
+  type ScheduleOptions,
+  schedules,
+  storageFaults
+} from "./schedules.js"

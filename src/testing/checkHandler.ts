@@ -1,0 +1,160 @@
+import * as Cause from "effect/Cause"
+import * as Effect from "effect/Effect"
+import * as Exit from "effect/Exit"
+import * as FastCheck from "effect/FastCheck"
+import * as Layer from "effect/Layer"
+import * as Random from "effect/Random"
+import { randomInt } from "node:crypto"
+import { setImmediate } from "node:timers/promises"
+import { toCount } from "../internal/options.js"
+import * as MemoryStorage from "../layers/Memory.js"
+import type { Storage } from "../Storage.js"
+import { type Consumer, effectsIn, namer, play } from "./deliver.js"
+import { findMissing, findRepeat, findUnacked, voidRunsIn } from "./judge.js"
+import { type Schedule, type ScheduleOptions, schedules } from "./schedules.js"
+import { Log } from "./transport/Log.js"
+import { brief, timelineOf } from "./transport/timeline.js"
+import { VirtualTime } from "./VirtualTime.js"
+
+/** What to check, and how hard. */
+export interface CheckOptions<M, R> extends Consumer<M, NoInfer<R>>, ScheduleOptions {
+  /** The handler's services. It is built anew for each run and shared by the workers, so keep fake state in it. */
+  readonly layer?: Layer.Layer<R, unknown> | undefined
+  /**
+   * Judges the state at the end of a run, given the effects that took place: `false`, a throw or a failure is a broken
+   * invariant. Unless `exactlyOnce` is set, it is not asked after a run that was cut short, which may repeat.
+   */
+  readonly invariant?:
+    | ((effects: ReadonlyArray<string>) => boolean | void | Effect.Effect<boolean | void, unknown, NoInfer<R>>)
+    | undefined
+  /** Allows no repeat even after a crash, a lapsed claim or a spent `grace`. That takes `downstreamKey`. Default false. */
+  readonly exactlyOnce?: boolean | undefined
+  /** The store, and the guard's defaults. It must follow Effect's Clock. Default `MemoryStorage.layer()`. */
+  readonly storage?: Layer.Layer<Storage, unknown> | undefined
+  /** How many schedules to try. Default 100. */
+  readonly runs?: number | undefined
+  /** Repeats an earlier check. Default: random. */
+  readonly seed?: number | undefined
+  /** Tries only this schedule, such as that of an earlier failure. */
+  readonly schedule?: Schedule | undefined
+}
+
+/** How `checkHandler` rejects. Its message holds the problem, the timeline and the seed. */
+export class CheckFailed extends Error {
+  override readonly name: string = "CheckFailed"
+  /** What went wrong. */
+  readonly problem: string
+  /** Give it to `checkHandler` to see the same failure. */
+  readonly seed: number
+  /** The smallest failing schedule that was found. */
+  readonly schedule: Schedule
+  /** What happened under that schedule. */
+  readonly timeline: string
+
+  constructor(failure: Pick<CheckFailed, "problem" | "seed" | "schedule" | "timeline">) {
+    const { problem, schedule, seed, timeline } = failure
+    super(`${problem}\n\n${timeline}\n\nTo see it again, pass seed: ${seed}`)
+    this.problem = problem
+    this.seed = seed
+    this.schedule = schedule
+    this.timeline = timeline
+  }
+}
+
+interface Trial {
+  readonly problem: string | undefined
+  readonly effects: ReadonlyArray<string>
+  readonly log: Log
+}
+
+const stuck =
+  "The run never ended\nA handler hangs, or waits for real time or I/O. Time is virtual here: fakes must wait with Effect.sleep."
+
+/**
+ * Checks a consumer under generated schedules of duplicates, reordering, lost acks, crashes and storage faults, on a
+ * virtual clock. Every message must be acked, and each `recordEffect` must take place once: it may repeat only where
+ * its run was cut short, as the guard's promise allows. A failure is shrunk, and rejects with a timeline and a seed.
+ *
+ * @example
+ * it("bills once", () => checkHandler({ messages: [{ id: "a" }, { id: "b" }], handler: onOrder, layer: FakeBank }))
+ */
+export const checkHandler = async <M, R = never>(options: CheckOptions<M, R>): Promise<void> => {
+  const { messages, seed = randomInt(2 ** 31) } = options
+  if (!Number.isSafeInteger(seed)) throw new RangeError(`seed must be a whole number, not ${brief(seed)}`)
+  const numRuns = toCount("runs", options.runs ?? 100)
+  const arbitrary = schedules(messages.length, options)
+  const fail = (schedule: Schedule, { log, problem }: Trial): CheckFailed =>
+    new CheckFailed({ problem: problem!, seed, schedule, timeline: timelineOf(log.events, namer(messages)) })
+
+  const calm: Schedule = { deliveries: messages.map((_, message) => ({ message, after: "1 minute" })) }
+  const first = await tryOnce(options, calm, seed, [])
+  if (first.problem !== undefined) throw fail(calm, first)
+  if (first.effects.length === 0 && options.invariant === undefined) {
+    throw new TypeError(
+      "There is nothing to check: call recordEffect in the handler or its fakes, or give an invariant"
+    )
+  }
+
+  let failure: CheckFailed | undefined
+  const passes = async (schedule: Schedule): Promise<boolean> => {
+    const trial = await tryOnce(options, schedule, seed, first.effects)
+    if (trial.problem !== undefined) failure = fail(schedule, trial)
+    return trial.problem === undefined
+  }
+  if (options.schedule !== undefined) await passes(options.schedule)
+  else {
+    const result = await FastCheck.check(FastCheck.asyncProperty(arbitrary, passes), { seed, numRuns, unbiased: true })
+    if (result.failed && failure === undefined) throw result.errorInstance ?? new Error("fast-check was interrupted")
+  }
+  if (failure !== undefined) throw failure
+}
+
+const tryOnce = async <M, R>(
+  options: CheckOptions<M, R>,
+  schedule: Schedule,
+  seed: number,
+  expected: ReadonlyArray<string>
+): Promise<Trial> => {
+  const { exactlyOnce, invariant, layer = Layer.empty as Layer.Layer<R>, messages } = options
+  const time = new VirtualTime()
+  const log = new Log(() => time.unsafeCurrentTimeMillis())
+  let effects: ReadonlyArray<string> = []
+
+  const trial = Effect.gen(function* () {
+    yield* play(options, schedule, log)
+    const { events } = log
+    const excuses = exactlyOnce === true ? [] : voidRunsIn(events)
+    effects = effectsIn(events).map(({ name }) => name)
+    const problem =
+      findUnacked(events, messages.length, namer(messages)) ??
+      findRepeat(events, excuses) ??
+      findMissing(effects, expected)
+    if (problem !== undefined || invariant === undefined || excuses.length > 0) return problem
+    return yield* ask(() => invariant(effects))
+  })
+
+  // A run never yields to the event loop, and the test runner's timeout needs it.
+  await setImmediate()
+  const exit = await time.run(
+    trial.pipe(
+      Effect.scoped,
+      Effect.provide(Layer.merge(layer, options.storage ?? MemoryStorage.layer())),
+      Effect.withRandom(Random.make(seed))
+    )
+  )
+  if (exit !== undefined && Exit.isFailure(exit)) throw Cause.squash(exit.cause)
+  return { problem: exit === undefined ? stuck : exit.value, effects, log }
+}
+
+const ask = <R>(
+  invariant: () => boolean | void | Effect.Effect<boolean | void, unknown, R>
+): Effect.Effect<string | undefined, never, R> =>
+  Effect.suspend((): Effect.Effect<boolean | void, unknown, R> => {
+    const answer = invariant()
+    return Effect.isEffect(answer) ? answer : Effect.succeed(answer)
+  }).pipe(
+    Effect.matchCause({
+      onFailure: (cause) => `The invariant failed with ${brief(Cause.squash(cause))}`,
+      onSuccess: (holds) => (holds === false ? "The invariant does not hold" : undefined)
+    })
+  )
