@@ -5,13 +5,14 @@ import { identity } from "effect/Function"
 import * as Option from "effect/Option"
 import type * as Tracer from "effect/Tracer"
 import type { InvalidKey } from "../Errors.js"
+import { inTransaction } from "../internal/sqlContext.js"
 import type { AnySchema, TransactionChoice } from "../Options.js"
 import { Storage } from "../Storage.js"
 import type { Claimant, Hold } from "../storage/Hold.js"
 import type { Holds } from "../storage/Holds.js"
 import { defaultLimits, type LimitOptions, type Limits, readLimits } from "../storage/limits.js"
 import type { Metrics } from "../storage/metrics.js"
-import { inTransaction, PostgresStorage, type Transactions } from "../storage/Transactions.js"
+import { PostgresStorage, type Transactions } from "../storage/Transactions.js"
 import { type Codec, codecOf } from "./codec.js"
 import { digestOf } from "./fingerprint.js"
 import type { Space } from "./Space.js"
@@ -103,8 +104,7 @@ const transactionsFor = (
       'A guard inside an SQL transaction would keep its marker after a rollback, and lose the message. Choose: "transaction: PostgresStorage.transaction" in place of sql.withTransaction, for writes; or "transaction: \'outside\'", for a call to another system'
     )
   }
-  if (choice?._tag !== "OwnTransaction")
-    throw new TypeError('transaction must be PostgresStorage.transaction or "outside"')
+  checkChoice(choice)
   if (inTransaction(context)) {
     throw new Error(
       "PostgresStorage.transaction opens its own transaction and does not nest in another. Remove the outer one"
@@ -113,9 +113,15 @@ const transactionsFor = (
   return Context.unsafeGet(context, PostgresStorage)
 }
 
+const checkChoice = (choice: TransactionChoice | undefined): void => {
+  if (choice === undefined || choice === "outside" || choice?._tag === "OwnTransaction") return
+  throw new TypeError('transaction must be PostgresStorage.transaction or "outside"')
+}
+
 /** Throws now what the first call with these options would die of. */
 export const checkPolicy = (policy: AnyPolicy): void => {
   readLimits(policy, defaultLimits)
+  checkChoice(policy.transaction)
   codecOf("success", policy.success)
   codecOf("failure", policy.failure)
 }

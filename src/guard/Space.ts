@@ -1,6 +1,7 @@
 import type { InvalidKey } from "../Errors.js"
+import { problemWith } from "../internal/text.js"
 import { makeMetrics, type Metrics } from "../storage/metrics.js"
-import { encodePart, escapePart, fitKey, problemWith } from "./key.js"
+import { encodePart, escapePart, fitKey } from "./key.js"
 
 /** Who derived a key. */
 export type Tier = "effect" | "queue" | "event" | "command" | "http" | "inbox"

@@ -5,6 +5,7 @@ import * as Option from "effect/Option"
 import * as ParseResult from "effect/ParseResult"
 import * as Schema from "effect/Schema"
 import { isRetryable } from "../Errors.js"
+import { notJson } from "../internal/json.js"
 import type { AnySchema } from "../Options.js"
 
 /** A Schema's parsers, built once: building them costs more than a whole guarded call. */
@@ -39,7 +40,7 @@ export const toJson = (codec: Codec, value: unknown, maxBytes: number): Either.E
     const encoded = codec.encode(value)
     if (Either.isLeft(encoded)) return Either.left("it does not fit its Schema")
     if (encoded.right === undefined) return Either.right("")
-    if (!isJson(encoded.right)) return Either.left("its Schema's encoding is not JSON")
+    if (notJson(encoded.right) !== undefined) return Either.left("its Schema's encoding is not JSON")
     const json = JSON.stringify(encoded.right)
     const fits = json.length * 3 <= maxBytes || Buffer.byteLength(json) <= maxBytes
     return fits ? Either.right(json) : Either.left(`it is larger than maxResultBytes (${maxBytes})`)
@@ -55,23 +56,6 @@ export const fromJson = (codec: Codec, json: unknown): Either.Either<unknown, un
   } catch (cause) {
     return Either.left(cause)
   }
-}
-
-// JSON.stringify would quietly turn a Map into {} and NaN into null, and the replay would differ from the result.
-const isJson = (value: unknown): boolean => {
-  if (typeof value === "string" || typeof value === "boolean" || value === null) return true
-  if (typeof value !== "object") return Number.isFinite(value)
-  if (Array.isArray(value)) {
-    for (const item of value) if (!isJson(item)) return false
-    return true
-  }
-  const prototype: unknown = Object.getPrototypeOf(value)
-  if (prototype !== Object.prototype && prototype !== null) return false
-  for (const name in value) {
-    const item = (value as Record<string, unknown>)[name]
-    if (item !== undefined && !isJson(item)) return false
-  }
-  return true
 }
 
 /** The declared error that a handler ended with. A defect or a passing error beside it makes the run worth retrying. */

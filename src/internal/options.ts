@@ -1,5 +1,6 @@
 import * as Duration from "effect/Duration"
 import * as Option from "effect/Option"
+import { inspect } from "node:util"
 
 /**
  * A `Duration`, or a string such as `"5 minutes"`. A bare number is refused: 300 would mean milliseconds.
@@ -43,4 +44,5 @@ export const toCount = (option: string, input: number): number => {
   throw new RangeError(`${option} must be a whole number above zero, not ${describe(input)}`)
 }
 
-const describe = (input: unknown): string => (typeof input === "string" ? JSON.stringify(input) : String(input))
+const describe = (input: unknown): string =>
+  typeof input === "string" ? JSON.stringify(input) : inspect(input, { depth: 0 })

@@ -7,9 +7,10 @@ import * as Layer from "effect/Layer"
 import type * as Scope from "effect/Scope"
 import type { StorageError } from "../Errors.js"
 import { type DurationInput, toMillis } from "../internal/options.js"
+import { withoutTransaction } from "../internal/sqlContext.js"
 import * as Storage from "../Storage.js"
 import { describe, storageError } from "../storage/failure.js"
-import { PostgresStorage, withoutTransaction } from "../storage/Transactions.js"
+import { PostgresStorage } from "../storage/Transactions.js"
 import { makeBackend } from "./postgres/backend.js"
 import { migrate, parseTable, script } from "./postgres/migrate.js"
 import { ownPool } from "./postgres/ownPool.js"
@@ -67,7 +68,7 @@ export const layer = (options: Options = {}): Layer.Layer<Storage.Storage | Post
         })
       )
     }).pipe(
-      // A Layer that is built inside a transaction must not migrate in it.
+      // A Layer that is built inside a transaction must not lose its table to a rollback.
       Effect.mapInputContext(withoutTransaction<PgClient | Scope.Scope>)
     )
   )

@@ -31,6 +31,7 @@ export interface ClientOptions extends CommonOptions {
   /** A standalone, Sentinel or Cluster client. */
   readonly client: Redis | Cluster
   readonly url?: undefined
+  readonly keyPrefix?: undefined
 }
 
 /**
@@ -44,6 +45,9 @@ export const layer = (options: UrlOptions | ClientOptions): Layer.Layer<Storage.
   Storage.layer(
     Effect.gen(function* () {
       const timeout = Storage.timeoutOf(options)
+      if (options.client !== undefined && (options.keyPrefix !== undefined || options.url !== undefined)) {
+        throw new TypeError("With a client, set keyPrefix and the url on that client, not on the Layer")
+      }
       const client = options.client === undefined ? yield* open(options, timeout) : options.client
       const check = Effect.tryPromise(async (signal) => {
         await ready(client, signal)

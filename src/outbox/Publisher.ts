@@ -5,6 +5,7 @@ import * as Effect from "effect/Effect"
 import type * as Exit from "effect/Exit"
 import * as Layer from "effect/Layer"
 import type { Metadata } from "../Envelope.js"
+import { withoutTransaction } from "../internal/sqlContext.js"
 
 /** A message ready for a broker. */
 export interface Encoded extends Metadata {
@@ -55,11 +56,6 @@ export const outcomeOfError = (error: unknown): Unsendable | Unavailable =>
 const outcomeOfExit = (exit: Exit.Exit<unknown, unknown>): Outcome =>
   exit._tag === "Success" ? "confirmed" : outcomeOfError(Cause.squash(exit.cause))
 
-// Named by its key, so that this file loads no SQL. A Layer built during a transaction must not keep it.
-const TransactionConnection = Context.GenericTag<"TransactionConnection", unknown>(
-  "@effect/sql/SqlClient/TransactionConnection"
-)
-
 /**
  * A `Publisher` from a function that sends one message and succeeds once the broker has confirmed it. Fail with
  * `Unsendable` to blame the message; any other failure or defect counts as `Unavailable`.
@@ -73,7 +69,7 @@ export const layerPublisher = <E, R>(
   Layer.effect(
     Publisher,
     Effect.map(Effect.context<R>(), (built) => {
-      const context = Context.omit(TransactionConnection)(built) as Context.Context<R>
+      const context = withoutTransaction(built)
       const start = (message: Encoded) => Effect.fork(Effect.suspend(() => send(message)))
       // Forking by hand is cheaper than `concurrency: "unbounded"`.
       const publish: Service["publish"] = (messages) =>

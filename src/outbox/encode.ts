@@ -5,6 +5,8 @@ import type * as Schema from "effect/Schema"
 import type * as Tracer from "effect/Tracer"
 import { v7 as uuidV7 } from "uuid"
 import type { Envelope, Metadata } from "../Envelope.js"
+import { notJson } from "../internal/json.js"
+import { problemWith } from "../internal/text.js"
 import { InvalidMessage } from "./errors.js"
 
 /** A message to enqueue. Each text field is 1 to 1,024 bytes. */
@@ -30,34 +32,20 @@ export interface Prepared<Payload> {
 }
 
 const optionalFields = ["source", "orderingKey", "correlationId", "causationId", "traceparent"] as const
-const maxFieldBytes = 1024
 const chunkLength = 4 * 1024 * 1024
 
 /** Returns a text field that Postgres stores unchanged, or throws an error that names it. */
 export const checkText = (field: string, value: unknown): string => {
-  if (typeof value !== "string" || value === "") throw new TypeError(`${field} must be a string that is not empty`)
-  if (Buffer.byteLength(value) > maxFieldBytes) throw new RangeError(`${field} is over ${maxFieldBytes} bytes`)
-  if (value.includes("\0") || !value.isWellFormed()) throw new TypeError(`${field} holds NUL or a lone surrogate`)
-  return value
+  const problem = problemWith(value)
+  if (problem !== undefined) throw new TypeError(`${field} ${problem}`)
+  return value as string
 }
 
-/** What `JSON.stringify` would silently turn into something else, by name. */
-const notJson = (value: unknown): string | undefined => {
-  if (typeof value === "number") return Number.isFinite(value) ? undefined : String(value)
-  if (typeof value === "string" || typeof value === "boolean" || value === null) return undefined
-  if (typeof value !== "object") return typeof value
-  const kind = Object.prototype.toString.call(value).slice("[object ".length, -1)
-  if (kind !== "Object" && kind !== "Array") return kind
-  return "toJSON" in value && typeof value.toJSON === "function" ? "an object with its own toJSON" : undefined
+const toJson = (payload: unknown): string => {
+  const found = notJson(payload)
+  if (found !== undefined) throw new TypeError(`the payload's Schema must encode to JSON, but gave ${found}`)
+  return JSON.stringify(payload)
 }
-
-const toJson = (payload: unknown): string =>
-  JSON.stringify(payload, function (this: Record<string, unknown>, key: string, value: unknown) {
-    const absentProperty = this[key] === undefined && !Array.isArray(this) && payload !== undefined
-    const found = absentProperty ? undefined : notJson(this[key])
-    if (found === undefined) return value
-    throw new TypeError(`the payload's Schema must encode to JSON, but gave ${found}${key && ` at "${key}"`}`)
-  })
 
 // Effect's own message would quote the payload.
 const describeIssue = (issue: ParseResult.ParseIssue): string => {

@@ -1,10 +1,10 @@
 import { PgClient } from "@effect/sql-pg/PgClient"
-import { TransactionConnection } from "@effect/sql/SqlClient"
 import type { SqlError } from "@effect/sql/SqlError"
 import * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
 import * as Layer from "effect/Layer"
 import { toCount } from "../internal/options.js"
+import { withoutTransaction } from "../internal/sqlContext.js"
 import { migrate, script, type Table } from "../layers/postgres/migrate.js"
 import { checkText, type Encoding } from "./encode.js"
 import { migrations, tableOf } from "./table.js"
@@ -57,7 +57,7 @@ export const layer = (options: Options = {}): Layer.Layer<Outbox, SqlError, PgCl
       // A Layer that is built inside a transaction must not lose its tables to a rollback.
       yield* Effect.mapInputContext(
         migrate(sql, migrations(settings.table), options.migrate ?? true),
-        (context: Context.Context<never>) => Context.omit(TransactionConnection)(context)
+        withoutTransaction<never>
       )
       return { ...settings, sql, relays: new Set() }
     })

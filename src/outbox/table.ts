@@ -96,4 +96,8 @@ CREATE CONSTRAINT TRIGGER order_at_commit AFTER INSERT ON ${name} DEFERRABLE INI
   FOR EACH ROW WHEN (NEW.key_hash IS NOT NULL) EXECUTE FUNCTION ${sibling("order")}();`
 
 /** Every version of the outbox's tables. */
-export const migrations = (table: Table): Migrations => ({ table, steps: [version1(table).trimStart()] })
+export const migrations = (table: Table): Migrations => ({
+  table,
+  telltale: "refusals",
+  steps: [version1(table).trimStart()]
+})

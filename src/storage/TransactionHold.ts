@@ -118,6 +118,10 @@ export class TransactionHold extends Hold {
     holds.add(this)
   }
 
+  get aborted(): boolean {
+    return this.#session.aborted
+  }
+
   override covers(key: string): boolean {
     return this.#claims.some((claim) => claim.key === key)
   }

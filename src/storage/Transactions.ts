@@ -6,6 +6,8 @@ import type { Holds } from "./Holds.js"
 /** An open transaction that has tried to claim some keys. It ends with `commit` or `rollback`, whichever way they go. */
 export interface Session {
   readonly _tag: "Session"
+  /** A lock that it could not pin on one key turned all its claims away, and it can run nothing more. */
+  readonly aborted: boolean
   readonly replies: ReadonlyArray<Reply>
   /** Makes the handler's SQL join the transaction. */
   readonly provide: (context: Context.Context<never>) => Context.Context<never>
@@ -30,9 +32,6 @@ export interface Transactions {
   readonly queue: { issued: number; served: number; servedAt: number }
 }
 
-/** Up to this many keys in one transaction are each locked, and so claimed or refused one by one. */
-export const maxLockedMarkers = 64
-
 /** Required by the inbox and by `transaction: PostgresStorage.transaction`. Only `PostgresStorage.layer` provides it. */
 export class PostgresStorage extends Context.Tag("effect-idempotency/PostgresStorage")<
   PostgresStorage,
@@ -52,12 +51,3 @@ export interface OwnTransaction {
  * insertOrder(order).pipe(withIdempotency({ name: "order", key: order.id, transaction: PostgresStorage.transaction }))
  */
 export const transaction: OwnTransaction = { _tag: "OwnTransaction" }
-
-// By the tag's key, so that the guard need not load SQL.
-const connectionKey = "@effect/sql/SqlClient/TransactionConnection"
-
-/** Whether `@effect/sql` has a transaction open here. */
-export const inTransaction = (context: Context.Context<never>): boolean => context.unsafeMap.has(connectionKey)
-
-export const withoutTransaction = <R>(context: Context.Context<R>): Context.Context<R> =>
-  Context.unsafeMake(new Map([...context.unsafeMap].filter(([key]) => key !== connectionKey)))

@@ -6,8 +6,17 @@ import { type AnyPolicy, checkPolicy, requestFor } from "../guard/Call.js"
 import { spaceOf } from "../guard/Space.js"
 import { enter, protocol } from "../Idempotency.js"
 import { andThen } from "../internal/andThen.js"
-import type { AnySchema, Failure, Key, Policy, Requirements, Result, TransactionChoice } from "../Options.js"
-import { type AnyHandler, orThrow } from "./guardMessages.js"
+import type {
+  AnySchema,
+  Failure,
+  Key,
+  Policy,
+  Requirements,
+  Result,
+  Returnable,
+  TransactionChoice
+} from "../Options.js"
+import { type AnyHandler, checkFunctions, orThrow } from "./guardMessages.js"
 import type { KeyUnless } from "./MessageOptions.js"
 
 /** A key that comes from around the command, such as `HttpTier.requestKey`. */
@@ -66,12 +75,12 @@ export interface CommandGuard {
     PR = never
   >(
     options: Options<C, S, F, P, T, KE, KR, PE, PR> & KeyUnless<NoInfer<C>, "idempotencyKey">
-  ): <A extends Result<S>, E, R>(
+  ): <A extends Returnable<S>, E, R>(
     handler: (command: C) => Effect.Effect<A, E, R>
   ) => Guarded<C, Result<S>, E | KE | PE | Failure<S, F, Fingerprinted<P>>, R | KR | PR | Requirements<T>>
   <
     C,
-    A extends Result<S>,
+    A extends Returnable<S>,
     E,
     R,
     S extends AnySchema = never,
@@ -116,7 +125,8 @@ export const withIdempotency: CommandGuard = dual(2, (handler: AnyHandler, optio
     )
   }
   const space = spaceOf("command", options.name)
-  const ambient = typeof key === "function" ? undefined : key
+  const ambient = typeof key === "object" && Effect.isEffect(key?.read) ? key : undefined
+  checkFunctions({ key: ambient === undefined ? key : undefined, fingerprint })
   const keyIn = typeof key === "function" ? key : usualKey
   // A Context.Tag is both an Effect and a class.
   const ask = principal === null || Effect.isEffect(principal) ? undefined : principal

@@ -50,7 +50,7 @@ export const dispatch = <H extends Handlers, P = never, T extends TransactionCho
   handlers: H & ReturnsVoid<H>,
   ...[options]: unknown extends KeyUnless<Shared<H>, "id">
     ? [options?: DispatchOptions<Shared<H>, P, T, K>]
-    : [options: DispatchOptions<Shared<H>, P, T, K> & { readonly key: unknown }]
+    : [options: DispatchOptions<Shared<H>, P, T, K> & { readonly key: object }]
 ): Dispatcher<
   Shared<H>,
   Effect.Effect.Error<Run<H>> | Failure<never, never, P>,

@@ -34,7 +34,15 @@ export const withIdempotency: MessageGuard<"inbox", PostgresStorage> = dual(
  * @example
  * const exits = yield* Inbox.batch(insertAll, { name: "orders" })(messages)
  */
-export const batch = <M, A extends void, E, R, F extends AnySchema = never, P = never, K extends Key = never>(
+export const batch = <
+  M,
+  A extends void | undefined,
+  E,
+  R,
+  F extends AnySchema = never,
+  P = never,
+  K extends Key = never
+>(
   handler: (unseen: NonEmptyReadonlyArray<M>) => Effect.Effect<A, E, R>,
   options: MessageOptions<"inbox", M, never, F, P, never, K>
 ): Guarded<

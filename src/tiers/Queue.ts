@@ -3,7 +3,7 @@ import type * as Exit from "effect/Exit"
 import { dual } from "effect/Function"
 import { spaceOf } from "../guard/Space.js"
 import { toCount } from "../internal/options.js"
-import type { AnySchema, Key, Requirements, Result, TransactionChoice } from "../Options.js"
+import type { AnySchema, Key, Requirements, Result, Returnable, TransactionChoice } from "../Options.js"
 import { type AnyGuarded, type AnyHandler, type AnyOptions, guardMessages } from "./guardMessages.js"
 import type { Guarded, Lookup, MessageFailure, MessageGuard, MessageOptions } from "./MessageOptions.js"
 
@@ -30,7 +30,7 @@ export const withIdempotency: MessageGuard<"queue"> = dual(2, guardQueue)
  */
 export const batch = <
   M,
-  A extends Result<S>,
+  A extends Returnable<S>,
   E,
   R,
   S extends AnySchema = never,

@@ -28,6 +28,14 @@ export const keyReader = (
   return (message) => space.keyFrom(source?.(message), key(message))
 }
 
+/** The bare guard takes values where a tier takes functions, which makes this an easy slip. */
+export const checkFunctions = (options: Readonly<Record<string, unknown>>): void => {
+  for (const [option, value] of Object.entries(options)) {
+    if (value === undefined || (value === null && option !== "key") || typeof value === "function") continue
+    throw new TypeError(`${option} must be a function of the message`)
+  }
+}
+
 export const orThrow = (key: string | undefined | InvalidKey): string | undefined => {
   if (typeof key === "object") throw key
   return key
@@ -37,6 +45,7 @@ export const orThrow = (key: string | undefined | InvalidKey): string | undefine
 export const guardMessages = (space: Space, handler: AnyHandler, options: AnyOptions): AnyGuarded => {
   checkPolicy(options)
   const { fingerprint, unsafeDropInFlight } = options
+  checkFunctions({ key: options.key, source: options.source, fingerprint })
   const policy = unsafeDropInFlight === true ? { ...options, wait: Duration.zero } : options
   const readKey = keyReader(space, options)
   const guarded: AnyHandler = (message) =>

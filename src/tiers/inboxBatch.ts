@@ -9,7 +9,6 @@ import { replay } from "../guard/replay.js"
 import type { Space } from "../guard/Space.js"
 import { enter, isReuse, runAndSettle } from "../Idempotency.js"
 import { begin } from "../storage/TransactionHold.js"
-import { maxLockedMarkers } from "../storage/Transactions.js"
 import { type AnyHandler, type AnyOptions, guardMessages, keyReader } from "./guardMessages.js"
 import type { Guarded } from "./MessageOptions.js"
 
@@ -65,10 +64,7 @@ export const guardBatches = (
       const hold = begun.right
       const seen = new Map<Item, NonNullable<(typeof hold.inTheWay)[number]>>()
       hold.inTheWay.forEach((found, index) => found !== undefined && seen.set(keyed[index]!, found))
-      // One key in flight elsewhere turns a large group away whole.
-      if (keyed.length > maxLockedMarkers && hold.inTheWay.every((found) => found?._tag === "Held")) {
-        return yield* Effect.as(hold.release(), items)
-      }
+      if (hold.aborted) return yield* Effect.as(hold.release(), items)
       const unseen = items.filter((item) => !seen.has(item))
       call.metrics.runs(keyed.length - seen.size)
       call.metrics.keyless(items.length - keyed.length)

@@ -118,16 +118,16 @@ describe("enqueue", () => {
     [{ payload: [1n] }, "bigint"],
     [{ payload: { at: new Date() } }, 'Date at "at"'],
     [{ payload: new Map() }, "Map"],
-    [{ payload: Buffer.from("x") }, "Uint8Array"],
+    [{ payload: Buffer.from("x") }, "Buffer"],
     [{ payload: [undefined] }, "undefined"],
     [{ payload: undefined }, "undefined"],
     [{ payload: circular }, "circular"],
     [{ payload: "é".repeat(500_000) }, "1000002 bytes, and maxPayloadBytes is 1000000"],
-    [{ topic: "" }, "topic must be a string"],
-    [{ id: 7 }, "id must be a string"],
-    [{ orderingKey: "a\0" }, "orderingKey holds NUL"],
-    [{ source: "\udc00" }, "source holds NUL or a lone surrogate"],
-    [{ correlationId: "é".repeat(513) }, "correlationId is over 1024 bytes"]
+    [{ topic: "" }, "topic is empty"],
+    [{ id: 7 }, "id is not a string"],
+    [{ orderingKey: "a\0" }, "orderingKey holds a NUL"],
+    [{ source: "\udc00" }, "source holds a lone surrogate"],
+    [{ correlationId: "é".repeat(513) }, "correlationId is longer than 1,024 bytes"]
   ])("refuses bad message %#, and with it the whole call but not the transaction", (bad, reason) =>
     withOutbox(url, () =>
       Effect.gen(function* () {

@@ -1,4 +1,3 @@
-import type { SqlClient } from "@effect/sql/SqlClient"
 import type { SqlError } from "@effect/sql/SqlError"
 import * as Effect from "effect/Effect"
 import { type Backend, type Operation, Reply, type State, type StoredRecord } from "../../storage/Backend.js"
@@ -6,25 +5,13 @@ import { failed } from "../../storage/failure.js"
 import { columnsOf, toReplies } from "./apply.js"
 import { isBadOperation, isContention } from "./errors.js"
 import type { Table } from "./migrate.js"
+import type { Query, Row } from "./query.js"
 import { isLive, lockOf } from "./schema.js"
 
 /** Two batches keep the server busy while one waits for its commit to flush. */
 export const batchesUnderWay = 2
 
 const pageSize = 500
-
-type Row = ReadonlyArray<string | null>
-
-/** Rows as arrays of text, so that a client's name transforms and type parsers have nothing to change. */
-export const queryRows = (
-  sql: SqlClient,
-  text: string,
-  params: ReadonlyArray<unknown>
-): Effect.Effect<ReadonlyArray<Row>, SqlError> =>
-  Effect.scoped(Effect.flatMap(sql.reserve, (connection) => connection.executeValues(text, params))) as Effect.Effect<
-    ReadonlyArray<Row>,
-    SqlError
-  >
 
 const epochMillis = (time: string): string => `floor(extract(epoch FROM ${time}) * 1000)::text`
 const stateOfRow =
@@ -41,12 +28,12 @@ const toStored = ([key, state, since, expiresAt, holder, fingerprint, outcome]: 
   outcome: outcome ?? undefined
 })
 
-export const makeBackend = (sql: SqlClient, table: Table): Backend => {
+export const makeBackend = (query: Query, table: Table): Backend => {
   const applyText = `SELECT unnest(${table.sibling("apply")}($1, $2, $3, $4, $5, $6))`
 
   const execute = (operations: ReadonlyArray<Operation>): Effect.Effect<ReadonlyArray<Reply>, SqlError> =>
     Effect.matchEffect(
-      Effect.suspend(() => queryRows(sql, applyText, columnsOf(operations))),
+      Effect.suspend(() => query(applyText, columnsOf(operations))),
       {
         onSuccess: (rows) =>
           Effect.succeed(
@@ -68,7 +55,7 @@ export const makeBackend = (sql: SqlClient, table: Table): Backend => {
 
   const aroundLocks: typeof execute = (operations) =>
     Effect.gen(function* () {
-      const rows = yield* queryRows(sql, lockedRowsText, [operations.map((operation) => operation.key)]).pipe(
+      const rows = yield* query(lockedRowsText, [operations.map((operation) => operation.key)]).pipe(
         Effect.catchIf(isContention, () => Effect.succeed([]))
       )
       if (rows.length === 0) return yield* inHalves(operations)
@@ -114,7 +101,7 @@ export const makeBackend = (sql: SqlClient, table: Table): Backend => {
     SELECT CASE WHEN NOT live THEN 'absent' WHEN refused THEN 'inFlight' ELSE 'forgotten' END FROM found`
 
   const inspect: Backend["inspect"] = (key) =>
-    Effect.map(queryRows(sql, inspectText, [key]), (rows) => rows[0] && toStored(rows[0]))
+    Effect.map(query(inspectText, [key]), (rows) => rows[0] && toStored(rows[0]))
 
   return {
     execute,
@@ -123,7 +110,7 @@ export const makeBackend = (sql: SqlClient, table: Table): Backend => {
     inspect,
     list: ({ cursor = "", prefix, state }) =>
       Effect.map(
-        queryRows(sql, listText, [prefix, cursor, state ?? null, state === "inFlight" ? pageSize * 20 : pageSize]),
+        query(listText, [prefix, cursor, state ?? null, state === "inFlight" ? pageSize * 20 : pageSize]),
         (rows) => ({
           records: rows.filter((row) => row[1] !== null).map(toStored),
           cursor: rows.find((row) => row[1] === null)?.[0] ?? undefined
@@ -134,7 +121,7 @@ export const makeBackend = (sql: SqlClient, table: Table): Backend => {
         const record = yield* inspect(key)
         // No expiry marks a claim in an open transaction, which only the end of its connection can free.
         if (record?.state === "inFlight" && record.expiresAt === undefined) return "inFlight"
-        const rows = yield* queryRows(sql, forgetText, [key, force])
+        const rows = yield* query(forgetText, [key, force])
         return (rows[0]?.[0] ?? "absent") as "absent" | "inFlight" | "forgotten"
       })
   }

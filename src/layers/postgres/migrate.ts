@@ -19,9 +19,9 @@ const maxNameBytes = 48
 /** Reads `table` or `schema.table`, or throws an error that says what is allowed. */
 export const parseTable = (input: string): Table => {
   const [, schema, table] = namePattern.exec(input) ?? []
-  if (table === undefined || Buffer.byteLength(table) > maxNameBytes) {
+  if (table === undefined || Buffer.byteLength(table) > maxNameBytes || Buffer.byteLength(schema ?? "") > 63) {
     throw new TypeError(
-      `table must be "name" or "schema.name", of letters, digits, "_" and "-", the name at most ${maxNameBytes} bytes, not ${JSON.stringify(input)}`
+      `table must be "name" or "schema.name", of letters, digits, "_" and "-", the name at most ${maxNameBytes} bytes and the schema 63, not ${JSON.stringify(input)}`
     )
   }
   const qualifier = schema === undefined ? "" : `"${schema}".`
@@ -35,15 +35,30 @@ export const parseTable = (input: string): Table => {
 /** A table and the SQL that builds it. Step N makes version N; steps are only ever appended, and safe to repeat. */
 export interface Migrations {
   readonly table: Table
+  /** A column that an application's own table of the same name would not have. */
+  readonly telltale: string
   readonly steps: ReadonlyArray<string>
 }
 
 // The version lives in the table's comment, so SQL run by the user's own tool leaves the same mark as ours.
 const mark = "effect-idempotency schema "
 
+const refuseForeignTable = ({ table, telltale }: Migrations): string => `DO $$ BEGIN
+  IF to_regclass('${table.name}') IS NOT NULL
+    AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = to_regclass('${table.name}') AND attname = '${telltale}')
+  THEN RAISE 'Table ${table.name} exists and is not effect-idempotency''s: choose another with the table option';
+  END IF;
+END $$;`
+
 /** The SQL that takes a table from version `from` to the newest. */
-export const script = ({ steps, table }: Migrations, from: number = 0): string =>
-  [...steps.slice(from), `COMMENT ON TABLE ${table.name} IS '${mark}${steps.length}';`].join("\n")
+export const script = (migrations: Migrations, from: number = 0): string => {
+  const { steps, table } = migrations
+  return [
+    refuseForeignTable(migrations),
+    ...steps.slice(from),
+    `COMMENT ON TABLE ${table.name} IS '${mark}${steps.length}';`
+  ].join("\n")
+}
 
 const installedVersion = (sql: SqlClient, table: Table): Effect.Effect<number, SqlError> =>
   sql.unsafe("SELECT obj_description(to_regclass($1), 'pg_class')", [table.name]).values.pipe(

@@ -1,4 +1,3 @@
-import { maxLockedMarkers } from "../../storage/Transactions.js"
 import type { Migrations, Table } from "./migrate.js"
 
 /** Whether the row `r` still counts at `at`. */
@@ -16,7 +15,7 @@ const markers = "unnest(keys, owners, fingerprints) WITH ORDINALITY AS op(key, o
 // Advisory locks last until COMMIT and fill a table that the whole server shares. Past that table's allowance for one
 // connection, the uncommitted rows are the only locks, and a rival gives up after a short wait.
 const mayMark = (table: Table, key: string = "op.key"): string =>
-  `(cardinality(keys) > ${maxLockedMarkers} OR pg_try_advisory_xact_lock(${lockOf(table, key)}))`
+  `(cardinality(keys) > 64 OR pg_try_advisory_xact_lock(${lockOf(table, key)}))`
 
 const millis = (interval: string): string => `round(extract(epoch FROM ${interval}) * 1000)`
 
@@ -49,7 +48,7 @@ const version1 = (table: Table): string => `CREATE TABLE IF NOT EXISTS ${table.n
   holder text,
   fingerprint text,
   outcome text
-);
+) WITH (vacuum_truncate = false);
 CREATE INDEX IF NOT EXISTS ${table.index("expiry")} ON ${table.name} (expires_at) WHERE expires_at IS NOT NULL;
 CREATE OR REPLACE FUNCTION ${table.sibling("apply")}(
   kinds "char"[], keys text[], owners text[], fingerprints text[], bodies text[], lifetimes float8[]
@@ -140,4 +139,4 @@ BEGIN
   );
 END $$;`
 
-export const migrations = (table: Table): Migrations => ({ table, steps: [version1(table)] })
+export const migrations = (table: Table): Migrations => ({ table, telltale: "lapses_at", steps: [version1(table)] })

@@ -1,8 +1,7 @@
-import type { SqlClient } from "@effect/sql/SqlClient"
 import type { SqlError } from "@effect/sql/SqlError"
 import * as Effect from "effect/Effect"
-import { queryRows } from "./backend.js"
 import type { Table } from "./migrate.js"
+import type { Query } from "./query.js"
 
 const batchSize = 2000
 const sampledPages = 64
@@ -14,14 +13,16 @@ const deleteSome = (table: Table, from: string): string => `WITH gone AS (
   ) SELECT count(*)::text FROM gone`
 
 /** Deletes what has expired, a bounded batch at a time. Expired rows count as absent already: this only frees space. */
-export const sweep = (sql: SqlClient, table: Table): Effect.Effect<void, SqlError> => {
+export const sweep = (query: Query, table: Table): Effect.Effect<void, SqlError> => {
   const expired = deleteSome(table, `${table.name} WHERE expires_at <= now() ORDER BY expires_at`)
   // The claim of a dead worker whose message never came back is too rare to deserve an index, so a sample finds it.
   const percent = `least(100, ${sampledPages * 100 * 8192}.0 / greatest(1, pg_relation_size('${table.name}')))`
   const lapsed = deleteSome(table, `${table.name} TABLESAMPLE SYSTEM (${percent}) WHERE lapses_at <= now()`)
-  return queryRows(sql, expired, []).pipe(
+  // Left to finish if the Layer closes: cancelling a statement needs another connection, and keeps its own.
+  const run = (text: string): ReturnType<Query> => Effect.disconnect(Effect.uninterruptible(query(text, [])))
+  return run(expired).pipe(
     Effect.repeat({ while: (rows) => Number(rows[0]?.[0]) === batchSize }),
-    Effect.zipRight(queryRows(sql, lapsed, [])),
+    Effect.zipRight(run(lapsed)),
     Effect.asVoid
   )
 }

@@ -89,8 +89,9 @@ export const makeBegin = (sql: SqlClient, table: Table, qualified: string): Tran
       })
     }
 
-    const session = (replies: ReadonlyArray<Reply>): Session => ({
+    const session = (replies: ReadonlyArray<Reply>, aborted: boolean): Session => ({
       _tag: "Session",
+      aborted,
       replies,
       provide: (context) => Context.add(context, TransactionConnection, [lent, 0]),
       isIn: (context) => Context.getOrElse(context, TransactionConnection, () => undefined)?.[0] === lent,
@@ -98,14 +99,22 @@ export const makeBegin = (sql: SqlClient, table: Table, qualified: string): Tran
       rollback
     })
 
-    return Effect.matchEffect(run(opening(claims, undoable)), {
+    const text = opening(claims, undoable)
+    // A second try gets a fresh snapshot, and tells a key in flight from a passing lock such as the table's growth.
+    const opened = Effect.catchIf(run(text), isContention, () => Effect.zipRight(run("ROLLBACK"), run(text)))
+    return Effect.matchEffect(opened, {
       onSuccess: (results) => {
         const lines = claims.length === 0 ? [] : (results as ReadonlyArray<Result>)[1]!.rows.map((row) => row.line)
-        return Effect.succeed(session(toReplies(claims, lines)))
+        return Effect.succeed(session(toReplies(claims, lines), false))
       },
       onFailure: (error) =>
         isContention(error)
-          ? Effect.succeed(session(claims.map(() => Reply.locked)))
+          ? Effect.succeed(
+              session(
+                claims.map(() => Reply.locked),
+                true
+              )
+            )
           : Effect.zipRight(rollback, Effect.fail(error))
     })
   }

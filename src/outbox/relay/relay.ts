@@ -1,4 +1,3 @@
-import { TransactionConnection } from "@effect/sql/SqlClient"
 import type { SqlError } from "@effect/sql/SqlError"
 import * as Cause from "effect/Cause"
 import * as Clock from "effect/Clock"
@@ -13,6 +12,7 @@ import * as Schedule from "effect/Schedule"
 import type * as Scope from "effect/Scope"
 import * as Tracer from "effect/Tracer"
 import { randomUUID } from "node:crypto"
+import { withoutTransaction } from "../../internal/sqlContext.js"
 import { type BacklogRow, backlogSql, toBacklog } from "../operate.js"
 import { Publisher } from "../Publisher.js"
 import { type Packed, unpack } from "../row.js"
@@ -168,6 +168,6 @@ export const layerRelay = (options: RelayOptions = {}): Layer.Layer<never, never
   Layer.scopedDiscard(
     // The relay outlives whatever transaction or span it was started in.
     Effect.mapInputContext(start(options), (context: Context.Context<Outbox | Publisher | Scope.Scope>) =>
-      Context.omit(TransactionConnection, Tracer.ParentSpan)(context)
+      Context.omit(Tracer.ParentSpan)(withoutTransaction(context))
     )
   )
