@@ -21,7 +21,7 @@ export interface Program {
   readonly prefix?: string | undefined
 }
 
-const installs = fileURLToPath(new URL("../../.servers", import.meta.url))
+export const installs: string = fileURLToPath(new URL("../../.servers", import.meta.url))
 const pathFolders = (): Array<string> => (process.env["PATH"] ?? "").split(delimiter).filter(Boolean)
 const onPath = (name: string): boolean => pathFolders().some((folder) => existsSync(join(folder, name)))
 
@@ -71,7 +71,7 @@ const unpackDebs = async (name: string, prefix: string): Promise<void> => {
 
 const condaClient = (): string | undefined => ["micromamba", "mamba", "conda"].find(onPath)
 
-const createCondaPrefix = (name: string, prefix: string): Promise<unknown> =>
+export const createCondaPrefix = (name: string, prefix: string): Promise<unknown> =>
   run(condaClient() ?? "micromamba", ["create", "-qy", "--override-channels", "-c", "conda-forge", "-p", prefix, name])
 
 type Installer = readonly [source: string, install: (prefix: string) => Promise<unknown>]
