@@ -39,7 +39,7 @@ export const defectOf = <A, E, R>(effect: Effect.Effect<A, E, R>) =>
   Effect.flatMap(Effect.exit(effect), (exit) =>
     Exit.isFailure(exit) && Cause.isDie(exit.cause)
       ? Effect.succeed((Cause.squash(exit.cause) as Error).message)
-      : Effect.dieMessage(`Expected a defect, but got ${String(exit)}`)
+      : Effect.dieMessage(`Expected a defect, but got ${Exit.isSuccess(exit) ? "a success" : Cause.pretty(exit.cause)}`)
   )
 
 export const range = (length: number) => Array.from({ length }, (_, index) => index)
