@@ -1,0 +1,117 @@
+import { FetchHttpClient, HttpBody, HttpClient } from "@effect/platform"
+import { NodeHttpClient } from "@effect/platform-node"
+import { Clock, Duration, Effect, Stream } from "effect"
+import * as HttpTier from "effect-idempotency/http"
+import { once } from "node:events"
+import { createServer } from "node:http"
+import { text } from "node:stream/consumers"
+import { describe, expect, it, onTestFinished } from "vitest"
+
+const reply =
+  (status: number, headers = {}) =>
+  (response) =>
+    response.writeHead(status, { "content-length": 2, ...headers }).end("ok")
+const drop = (response) => response.destroy()
+const half = (response) => response.writeHead(201, { "content-length": 9 }).write("ha", () => response.destroy())
+
+describe.each([
+  ["fetch", FetchHttpClient.layer],
+  ["node:http", NodeHttpClient.layer]
+])("over %s", (_, layer) => {
+  /** Runs `use` against a server that follows a script, and then repeats its last step. Pauses take no time. */
+  const against = async (script, use) => {
+    const keys: Array<string | undefined> = []
+    const bodies: Array<string> = []
+    const server = createServer(async (request, response) => {
+      const step = script[Math.min(keys.push(request.headers["idempotency-key"]), script.length) - 1]
+      bodies.push(await text(request))
+      step(response)
+    })
+    await once(server.listen(0, "127.0.0.1"), "listening")
+    onTestFinished(() => void server.close().closeAllConnections())
+    let now = Date.parse("2030-01-01T00:00:00Z")
+    const pauses: Array<number> = []
+    const clock = Object.create(Clock.make(), {
+      currentTimeMillis: { value: Effect.sync(() => now) },
+      sleep: { value: (pause) => Effect.sync(() => void (now += pauses[pauses.push(Duration.toMillis(pause)) - 1])) }
+    })
+    const result = await Effect.flatMap(HttpClient.HttpClient, (client) =>
+      use(client, `http://127.0.0.1:${server.address().port}`)
+    ).pipe(Effect.merge, Effect.withClock(clock), Effect.provide(layer), Effect.runPromise)
+    return { result, keys, bodies, pauses, distinct: new Set(keys).size }
+  }
+  const post =
+    (options?, request = {}) =>
+    (client, url) =>
+      HttpTier.withRetries(client, options).post(url, { body: HttpBody.text("pay"), ...request })
+
+  it("keeps one key and body through a lost connection, half a response, 409 and 503", async () => {
+    const script = [drop, half, reply(409), reply(503), reply(201, { "set-cookie": ["a=1", "b=2"] })]
+    const seen = await against(script, (client, url) =>
+      Effect.flatMap(post()(client, url), (response) =>
+        Effect.map(response.text, (body) => [response.status, body, Object.keys(response.cookies.cookies)])
+      )
+    )
+    expect(seen).toMatchObject({ result: [201, "ok", ["a", "b"]], bodies: Array(5).fill("pay"), distinct: 1 })
+    expect(seen.keys[0]).toMatch(/^"[0-9a-f-]{36}"$/)
+    seen.pauses.forEach((pause, index) => expect(Math.abs(pause / 2 ** index - 75)).toBeLessThanOrEqual(25))
+  })
+
+  it("honours Retry-After as seconds or a date, and ignores nonsense", async () => {
+    const after = (value: string) => reply(503, { "retry-after": value })
+    const { pauses } = await against(
+      [after("7"), after("Tue, 01 Jan 2030 00:00:10 GMT"), after("soon"), reply(201)],
+      post()
+    )
+    expect(pauses).toEqual([7000, 3000, expect.closeTo(300, -3)])
+  })
+
+  it("stops at its bounds with the last response or error", async () => {
+    expect(await against([reply(503)], post())).toMatchObject({ result: { status: 503 }, keys: { length: 10 } })
+    expect(await against([drop], post({ attempts: 2 }))).toMatchObject({
+      result: { reason: "Transport" },
+      keys: { length: 2 }
+    })
+    const slow = [reply(409, { "retry-after": "40" })]
+    expect(await against(slow, post())).toMatchObject({ result: { status: 409 }, pauses: [40_000] })
+    expect(await against(slow, post({ within: "10 seconds" }))).toMatchObject({ result: { status: 409 }, pauses: [] })
+  })
+
+  it("sends other statuses, other methods and streamed bodies once", async () => {
+    for (const status of [400, 410, 422, 500]) expect((await against([reply(status)], post())).keys).toHaveLength(1)
+    expect((await against([reply(503)], (client, url) => HttpTier.withRetries(client).get(url))).keys).toEqual([
+      undefined
+    ])
+    const body = HttpBody.stream(Stream.make(Buffer.from("pay")))
+    expect((await against([reply(503)], post({}, { body }))).keys).toEqual([expect.any(String)])
+  })
+
+  it("keeps the caller's own key, and sees through filterStatusOk", async () => {
+    const own = post({}, { headers: { "Idempotency-Key": "mine" } })
+    const seen = await against([reply(409), reply(201)], (client, url) => own(HttpClient.filterStatusOk(client), url))
+    expect(seen).toMatchObject({ result: { status: 201 }, keys: ["mine", "mine"] })
+  })
+
+  it("retries an attempt that timed out", async () => {
+    let attempts = 0
+    const impatient = HttpClient.transformResponse((sent) =>
+      Effect.flatMap(sent, (response) =>
+        ++attempts === 1 ? Effect.timeout(Effect.never, "1 second") : Effect.succeed(response)
+      )
+    )
+    const seen = await against([reply(201)], (client, url) => post()(impatient(client), url))
+    expect(seen).toMatchObject({ result: { status: 201 }, keys: { length: 2 }, distinct: 1 })
+  })
+
+  it("mints a key for each run of one Effect, unless the last run's fate is open", async () => {
+    const thrice = (concurrency) => (client, url) =>
+      Effect.replicateEffect(Effect.either(post({ attempts: 1 })(client, url)), 3, { concurrency })
+    expect((await against([reply(201)], thrice(1))).distinct).toBe(3)
+    expect((await against([reply(201)], thrice(3))).distinct).toBe(3)
+    const { keys } = await against([drop, reply(201)], thrice(1))
+    expect([keys[1] === keys[0], keys[2] === keys[0]]).toEqual([true, false])
+    const outerRetry = (client, url) =>
+      client.pipe(HttpTier.withRetries(), HttpClient.filterStatusOk, HttpClient.retryTransient({ times: 2 })).post(url)
+    expect(await against([reply(502), reply(201)], outerRetry)).toMatchObject({ keys: { length: 2 }, distinct: 1 })
+  })
+})
