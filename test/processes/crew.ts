@@ -10,10 +10,11 @@ import type { Consumer, Settings } from "./consumer.js"
 import { Ledger, type Line, type LineOf, only } from "./ledger.js"
 
 type Commands = Consumer["commands"]
+type Reply = { value?: unknown; error?: string }
 type Answer<Name extends keyof Commands> = Promise<Effect.Effect.Success<ReturnType<Commands[Name]>>>
 
 // Starting a process costs more than most tests, so one that closed cleanly serves the next test.
-const spares: Array<ChildProcess> = []
+const spares: Array<{ child: ChildProcess; clockOffset: number }> = []
 
 const end = async (child: ChildProcess) => {
   if (child.exitCode !== null || child.signalCode !== null) return
@@ -22,7 +23,7 @@ const end = async (child: ChildProcess) => {
 }
 
 /** Pass this to `afterAll`. */
-export const endSpareWorkers = async () => void (await Promise.all(spares.splice(0).map(end)))
+export const endSpareWorkers = async () => void (await Promise.all(spares.splice(0).map(({ child }) => end(child))))
 
 const spawnWorker = (clockOffset: number) => {
   const preloads = ["tsx", ...(clockOffset === 0 ? [] : [new URL("wrongClock.ts", import.meta.url).href])]
@@ -41,20 +42,21 @@ export class Worker {
   isKilled = false
   readonly #child: ChildProcess
   readonly #ready: Promise<unknown>
-  readonly #isReusable: boolean
+  readonly #clockOffset: number
   readonly #ledger: Ledger
-  readonly #calls = new Map<number, (reply: { value?: unknown; error?: string }) => void>()
+  readonly #calls = new Map<number, (reply: Reply) => void>()
   #lastCall = 0
   #isClosed = false
 
   constructor(name: string, ledger: Ledger, clockOffset: number) {
     this.name = name
     this.#ledger = ledger
-    this.#isReusable = clockOffset === 0
-    const spare = this.#isReusable ? spares.pop() : undefined
+    this.#clockOffset = clockOffset
+    const spareAt = spares.findIndex((spare) => spare.clockOffset === clockOffset)
+    const spare = spareAt === -1 ? undefined : spares.splice(spareAt, 1)[0]!.child
     this.#child = spare ?? spawnWorker(clockOffset)
     this.#ready = spare ? Promise.resolve() : Promise.race([once(this.#child, "message"), once(this.#child, "exit")])
-    this.#child.on("message", (reply: { call: number }) => this.#calls.get(reply.call)?.(reply))
+    this.#child.on("message", (reply: Reply & { call: number }) => this.#calls.get(reply.call)?.(reply))
     this.#child.on("exit", (code, signal) => {
       if (this.isKilled) return
       const error = `ended by itself (${code ?? signal})`
@@ -97,9 +99,9 @@ export class Worker {
 
   async dismiss() {
     this.isKilled = true
-    if (this.#isClosed && this.#isReusable && !this.failure)
-      spares.push(this.#child.removeAllListeners("message").removeAllListeners("exit"))
-    else await end(this.#child)
+    if (!this.#isClosed || this.failure) return end(this.#child)
+    this.#child.removeAllListeners("message").removeAllListeners("exit")
+    spares.push({ child: this.#child, clockOffset: this.#clockOffset })
   }
 
   #call(command: string, args: ReadonlyArray<unknown>) {
