@@ -1,4 +1,4 @@
-import { Duration, Effect, Schema } from "effect"
+import { Duration, Effect, Fiber, Schema } from "effect"
 import { Idempotency, type Storage, withIdempotency } from "effect-idempotency"
 import * as CommandTier from "effect-idempotency/command"
 import * as EventTier from "effect-idempotency/event"
@@ -54,7 +54,7 @@ export const realGuard: Guard = (work, call) => {
 const underClaim = (
   work: Work,
   claim: Idempotency.Claimed<typeof Receipt.Type, typeof Declined.Type> | Idempotency.Replayed<typeof Receipt.Type>
-): Work => {
+) => {
   if (claim._tag === "Replayed") return Effect.succeed(claim.value)
   const settled = Effect.uninterruptibleMask((restore) =>
     restore(work).pipe(
@@ -62,5 +62,6 @@ const underClaim = (
       Effect.tap(claim.confirm)
     )
   )
-  return Effect.raceFirst(settled, claim.lost)
+  // An interrupted race does not wait for its sides. The Scope waits for this fiber before it releases.
+  return Effect.flatMap(Effect.forkScoped(settled), (fiber) => Effect.raceFirst(Fiber.join(fiber), claim.lost))
 }

@@ -8,6 +8,9 @@ if (!Number.isSafeInteger(count) || count < 1 || !Number.isSafeInteger(firstSeed
   process.exit(2)
 }
 
+// The guard's errors are expected here, by the million, and their stacks are never read.
+Error.stackTraceLimit = 0
+
 // Fewer schedules than this can miss a rare branch by chance.
 const enoughForEveryBranch = 2000
 

@@ -1,3 +1,4 @@
+import type { SeenClaim } from "../../src/testing/transport/claims.js"
 import type { Call, Facts, KnownRun } from "./Facts.js"
 
 /** Yields each breach of one rule. */
@@ -190,9 +191,9 @@ export const rules = {
       const { end, id, start } = call
       const ready = facts.runs.find((run) => run.call === call)?.start ?? end
       if (ready === undefined || facts.frozen(start.worker, start.at, ready.at)) continue
-      // A slow grant is checked again, and each check has its own timeout.
+      // The first ask, the last, and each check of a slow grant have their own timeout.
       const asked =
-        1 +
+        2 +
         facts.answers.filter(
           ({ operation, reply, index }) =>
             operation._tag === "Claim" &&
@@ -235,6 +236,7 @@ const isExplained = (facts: Facts, call: Call, own: KnownRun | undefined): boole
   const { amount, got, key, start } = call
   const { at, index, worker } = call.end!
   const isClosing = (facts.when("Closing", worker)?.index ?? Infinity) < index
+  const mayBlock = ({ released }: SeenClaim) => (released?.index ?? Infinity) > start.index
   const rivals = facts.claims.filter((claim) => claim.made.index < index && facts.callOf(claim)?.key === key)
   switch (got?._tag) {
     case "Receipt":
@@ -253,7 +255,7 @@ const isExplained = (facts: Facts, call: Call, own: KnownRun | undefined): boole
       return (
         own === undefined &&
         at >= start.at + facts.limits.wait &&
-        (rivals.length > 0 || facts.troubled(worker, start.at, at))
+        (rivals.some(mayBlock) || facts.troubled(worker, start.at, at))
       )
     case "KeyReused":
       return own === undefined && rivals.some((claim) => facts.callOf(claim)!.amount !== amount)

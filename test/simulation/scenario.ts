@@ -58,7 +58,7 @@ const script = fc.record({
 const limits = fc.record({
   claimTtl: fc.constantFrom(3000, 3000, 900, 9000),
   retention: fc.constantFrom(Infinity, Infinity, Infinity, 4000, 200),
-  wait: fc.constantFrom(100, 0, 100, 1200),
+  wait: fc.constantFrom(15, 0, 15, 0, 100, 1200),
   grace: fc.constantFrom(500, 0, 500, 4000),
   maxRun: fc.constantFrom(12_000, 12_000, 2000),
   timeout: fc.constantFrom(400, 400, 1500, 5000)

@@ -14,6 +14,9 @@ import { breakBackend, type Network, repliesOf, type StorageFault } from "../fau
 import { Fibers } from "../Fibers.js"
 import type { Happening, Log } from "./Log.js"
 
+type Operations = ReadonlyArray<Operation>
+type Replies = ReadonlyArray<Reply>
+
 /** What the workers of one run share. */
 export interface World<R> {
   readonly runtime: Runtime.Runtime<R>
@@ -142,31 +145,35 @@ export class Worker<R> {
 
   /** The store, as this worker sees it: through its faults, with both ends of the wire logged. */
   #connect({ network, store: { backend } }: World<R>): Backend {
-    const logged =
-      (_tag: "Applied" | "Answered", inner: Backend): Backend["execute"] =>
-      (operations) => {
-        const note = (replies: ReadonlyArray<Reply>): ReadonlyArray<Reply> => {
-          operations.forEach((operation, index) => this.note({ _tag, operation, reply: replies[index]! }))
-          return replies
-        }
-        const sent = inner.execute(operations)
-        if (!Effect.isEffect(sent)) return note(sent)
-        return Effect.map(_tag === "Answered" ? Effect.zipLeft(sent, this.step) : sent, note)
-      }
+    const noteAll = (_tag: "Applied" | "Answered", operations: Operations, replies: Replies): Replies => {
+      operations.forEach((operation, index) => this.note({ _tag, operation, reply: replies[index]! }))
+      return replies
+    }
+    const apply: Backend["execute"] = (operations) => {
+      const sent = backend.execute(operations)
+      if (!Effect.isEffect(sent)) return noteAll("Applied", operations, sent)
+      return Effect.map(sent, (replies) => noteAll("Applied", operations, replies))
+    }
     const choose = (operation: Operation): StorageFault | undefined => {
       const fault = this.storageFaults.shift()
       this.note({ _tag: "Sent", operation })
       if (fault !== undefined) this.note({ _tag: "Faulted", operation, fault })
       return fault
     }
-    const broken = breakBackend({ ...bound(backend), execute: logged("Applied", backend) }, choose, network)
-    const send = logged("Answered", broken)
+    const broken = breakBackend({ ...bound(backend), execute: apply }, choose, network)
+    const receive = (operations: Operations, sent: ReturnType<Backend["execute"]>): Effect.Effect<Replies, unknown> =>
+      Effect.flatMap(repliesOf(sent), (replies) =>
+        Effect.map(this.step, () => noteAll("Answered", operations, replies))
+      )
     return {
       ...broken,
       execute: (operations) => {
         if (this.state === "buried") return operations.map(() => Reply.unreadable)
-        if (this.traps.size === 0 && !this.isStill) return send(operations)
-        return Effect.flatMap(this.step, () => repliesOf(send(operations)))
+        if (this.traps.size > 0 || this.isStill) {
+          return Effect.flatMap(this.step, () => receive(operations, broken.execute(operations)))
+        }
+        const sent = broken.execute(operations)
+        return Effect.isEffect(sent) ? receive(operations, sent) : noteAll("Answered", operations, sent)
       }
     }
   }

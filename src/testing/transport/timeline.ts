@@ -1,11 +1,13 @@
+import * as Arr from "effect/Array"
 import * as Cause from "effect/Cause"
 import * as Duration from "effect/Duration"
 import * as Exit from "effect/Exit"
 import { inspect } from "node:util"
+import { InFlight, isIdempotencyError } from "../../Errors.js"
 import type { Operation, Reply } from "../../storage/Backend.js"
 import { millisOf, type StorageFault } from "../faults.js"
 import { claimsIn } from "./claims.js"
-import type { Event } from "./Log.js"
+import { type Event, only } from "./Log.js"
 
 const maxLines = 120
 
@@ -40,9 +42,17 @@ const faultTexts: Record<StorageFault["_tag"], string> = {
 
 const replyTexts: Partial<Record<Reply["_tag"], string>> = { Accepted: "ok", Held: "in flight" }
 
+const shortKey = (key: string): string => key.replace(/^idempotency:/, "")
+
+const isInFlight = (exit: Exit.Exit<unknown, unknown>): boolean =>
+  Exit.isFailure(exit) && Cause.squash(exit.cause) instanceof InFlight
+
 export const describeExit = (exit: Exit.Exit<unknown, unknown>): string => {
   if (Exit.isSuccess(exit)) return exit.value === undefined ? "succeeds" : `returns ${brief(exit.value)}`
-  return Cause.isInterruptedOnly(exit.cause) ? "is interrupted" : `fails with ${brief(Cause.squash(exit.cause))}`
+  if (Cause.isInterruptedOnly(exit.cause)) return "is interrupted"
+  const error = Cause.squash(exit.cause)
+  if (!isIdempotencyError(error) || error.next !== "retry") return `fails with ${brief(error)}`
+  return `fails with ${error._tag}${"reason" in error ? ` (${error.reason})` : ""}`
 }
 
 /** The run as a person would read it. Owner tokens are left out, so one seed always gives one text. */
@@ -50,7 +60,7 @@ export const timelineOf = (events: ReadonlyArray<Event>, nameOf: (message: numbe
   const claims = claimsIn(events)
   const name = (operation: Operation, index: number): string => {
     const isRenewal = operation._tag === "Claim" && (claims.get(operation.owner)?.made.index ?? index) < index
-    return `${isRenewal ? "renew" : operation._tag.toLowerCase()} ${operation.key.replace(/^idempotency:/, "")}`
+    return `${isRenewal ? "renew" : operation._tag.toLowerCase()} ${shortKey(operation.key)}`
   }
   const describe = (event: Event): string | undefined => {
     switch (event._tag) {
@@ -79,25 +89,58 @@ export const timelineOf = (events: ReadonlyArray<Event>, nameOf: (message: numbe
     }
   }
 
+  const turnedAway = new Set(
+    only(events, "Finished").flatMap(({ attempt, exit }) => (isInFlight(exit) ? [attempt] : []))
+  )
+  const entryOf = (event: Event): Array<Entry> => {
+    const text = describe(event)
+    const isWait =
+      event._tag === "Delivered" || event._tag === "Finished"
+        ? turnedAway.has(event.attempt)
+        : event._tag === "Applied" && event.reply._tag === "Held"
+    return text === undefined ? [] : [{ ...event, text, isWait, givesUp: isWait && event._tag === "Finished" }]
+  }
   const end = events.at(-1)?.at ?? 0
   const lapses = [...claims.values()].flatMap(({ key, lapses, made: { worker } }) =>
-    lapses.map((at) => ({ at, worker, text: `its claim on ${key.replace(/^idempotency:/, "")} lapses` }))
+    lapses.filter((at) => at <= end).map((at) => ({ at, worker, text: `its claim on ${shortKey(key)} lapses` }))
   )
-  const entries = [...lapses, ...events.map((event) => ({ ...event, text: describe(event) }))]
-  const lines: Array<{ readonly text: string; times: number }> = []
-  const last = new Map<number, { text: string; line: (typeof lines)[number] }>()
-  for (const { at, text, worker } of entries.toSorted((a, b) => a.at - b.at)) {
-    if (text === undefined || at > end) continue
-    const previous = last.get(worker)
-    // Polls and renewals would bury the rest. Effects are never folded.
-    if (previous?.text === text && !text.startsWith("*")) previous.line.times++
-    else {
-      const line = { text: `${(at / 1000).toFixed(3).padStart(10)}s  worker ${worker}  ${text}`, times: 1 }
-      lines.push(line)
-      last.set(worker, { text, line })
-    }
+  const lines = foldRepeats(foldWaits([...lapses, ...events.flatMap(entryOf)].sort((a, b) => a.at - b.at)))
+  const excess = lines.length - maxLines
+  return (excess > 0 ? lines.toSpliced(maxLines / 2, excess, `  … ${excess} more lines`) : lines).join("\n")
+}
+
+interface Entry {
+  readonly at: number
+  readonly worker?: number
+  readonly text: string
+  /** Part of a delivery that only waited for a run in flight. */
+  readonly isWait?: boolean
+  readonly givesUp?: boolean
+}
+
+// A dead worker's claim turns many deliveries away, and they would bury the rest.
+const foldWaits = (entries: ReadonlyArray<Entry>): Array<Entry> => {
+  if (!Arr.isNonEmptyReadonlyArray(entries)) return []
+  return Arr.groupWith(entries, (a, b) => a.isWait === true && b.isWait === true).flatMap((group) => {
+    const count = group.filter(({ givesUp }) => givesUp).length
+    return count < 2
+      ? group
+      : [{ at: group[0].at, text: `${count} deliveries in a row fail with InFlight -> not acked` }]
+  })
+}
+
+// So would a worker's polls and renewals. Effects are never folded.
+const foldRepeats = (entries: ReadonlyArray<Entry>): Array<string> => {
+  const lines: Array<{ readonly entry: Entry; times: number }> = []
+  const last = new Map<number | undefined, (typeof lines)[number]>()
+  for (const entry of entries) {
+    const previous = last.get(entry.worker)
+    if (previous?.entry.text === entry.text && entry.worker !== undefined && !entry.text.startsWith("*"))
+      previous.times++
+    else last.set(entry.worker, lines[lines.push({ entry, times: 1 }) - 1]!)
   }
-  const texts = lines.map(({ text, times }) => (times === 1 ? text : `${text} (${times} times)`))
-  const excess = texts.length - maxLines
-  return (excess > 0 ? texts.toSpliced(maxLines / 2, excess, `  … ${excess} more lines`) : texts).join("\n")
+  return lines.map(({ entry: { at, text, worker }, times }) => {
+    const who = worker === undefined ? "        " : `worker ${worker}`
+    return `${(at / 1000).toFixed(3).padStart(10)}s  ${who}  ${text}${times === 1 ? "" : ` (${times} times)`}`
+  })
 }
