@@ -1,6 +1,6 @@
 import { PgClient } from "@effect/sql-pg"
 import { describe, expect } from "@effect/vitest"
-import { Config, ConfigProvider, Effect, Layer, Stream, String as Text } from "effect"
+import { Config, ConfigProvider, Effect, Layer, Redacted, Stream, String as Text } from "effect"
 import { Storage, withIdempotency } from "effect-idempotency"
 import * as PostgresStorage from "effect-idempotency/postgres"
 import pg from "pg"
@@ -82,6 +82,14 @@ describe.concurrent("setting up the Postgres Layer", () => {
     const error = yield* Effect.flip(Effect.as(postgresWorker({ table }), "It started"))
     expect(error).toMatchObject({ _tag: "StorageError", operation: "start", detail: expect.stringContaining(table) })
     expect(yield* sql(`SELECT obj_description('${table}'::regclass), key FROM ${table}`)).toEqual([["ours", "old"]])
+  })
+
+  live("a database whose encoding cannot hold every key and result is refused", function* () {
+    const [database, sql] = [unique(), yield* session]
+    yield* sql(`CREATE DATABASE ${database} ENCODING 'LATIN1' TEMPLATE template0`)
+    const url = Redacted.make(inject("postgresUrl").replace(/postgres$/, database))
+    const error = yield* Effect.flip(Effect.as(postgresWorker({}, { url }), "It started"))
+    expect(error).toMatchObject({ _tag: "StorageError", operation: "start", detail: expect.stringContaining("LATIN1") })
   })
 
   live("a client's name transforms and type parsers change nothing", function* (logs) {

@@ -16,7 +16,7 @@ const command: Pay = { idempotencyKey: "k", user: "ann", amount: 5 }
 const payWith = (options: object) => {
   const handler = counter()
   return pipe(
-    (_: Pay) => handler.next,
+    (_message: Pay) => handler.next,
     CommandTier.withIdempotency({ name: "pay", principal: ({ user }) => user, success: Schema.Number, ...options })
   )
 }

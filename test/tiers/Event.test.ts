@@ -46,7 +46,7 @@ onEveryStorage("dispatch runs in series, and a retry runs only what has not succ
 })
 
 onTestClock("dispatch gives its options to every handler", function* ({ worker }) {
-  const [a, nothing] = [yield* worker(), (_: { ref: string; total: number }) => Effect.void]
+  const [a, nothing] = [yield* worker(), (_message: { ref: string; total: number }) => Effect.void]
   const onPlaced = EventTier.dispatch(
     { email: nothing, ledger: nothing },
     { key: ({ ref }) => ref, fingerprint: ({ total }) => total, retention: "1 second" }

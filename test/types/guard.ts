@@ -116,11 +116,9 @@ withOutcome(Effect.succeed(1), job)
 charge.pipe(withIdempotency({ ...job, success: Schema.Number }))
 // @ts-expect-error the result does not fit the Schema
 withIdempotency(notify, { ...job, success: Receipt })
+const Dates = Schema.Struct({ at: Schema.Array(Schema.DateFromSelf) })
 // @ts-expect-error the encoding is not JSON
-withIdempotency(Effect.succeed({ at: [new Date()] }), {
-  ...job,
-  success: Schema.Struct({ at: Schema.Array(Schema.DateFromSelf) })
-})
+withIdempotency(Effect.succeed({ at: [new Date()] }), { ...job, success: Dates })
 // @ts-expect-error the encoding is not JSON
 withIdempotency({ ...job, failure: Schema.BigIntFromSelf })
 declare const needsBank: Schema.Schema<string, string, Bank>

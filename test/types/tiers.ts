@@ -24,10 +24,10 @@ declare const order: Order
 declare const row: Row
 declare const command: Pay
 declare const envelope: Envelope.Envelope<number>
-const onOrder = (_: Order) => notify
-const bill = (_: Order) => charge
-const onRow = (_: Row) => notify
-const pay = (_: Pay) => charge
+const onOrder = (_message: Order) => notify
+const bill = (_message: Order) => charge
+const onRow = (_message: Row) => notify
+const pay = (_message: Pay) => charge
 
 type Plain = "busy" | Always
 type Charged = Plain | Declined | ResultUnavailable
@@ -66,7 +66,7 @@ effect(pipe(onOrder, QueueTier.withIdempotency({ subscriber: "s", transaction })
   Plain,
   Needs | PostgresStorage
 >()
-effect(QueueTier.withIdempotency((_: typeof envelope) => notify, { subscriber: "s" })(envelope)).is<
+effect(QueueTier.withIdempotency((_message: typeof envelope) => notify, { subscriber: "s" })(envelope)).is<
   void,
   Plain,
   Needs
@@ -104,7 +104,7 @@ pipe(onRow, QueueTier.withIdempotency({ subscriber: "s" }))
 // @ts-expect-error it has no id, so it needs `key`
 pipe(pay, QueueTier.withIdempotency({ subscriber: "s", success: Receipt }))
 // @ts-expect-error one member of the union has no id
-QueueTier.batch((_: Order | Pay) => notify, { subscriber: "s" })
+QueueTier.batch((_message: Order | Pay) => notify, { subscriber: "s" })
 // @ts-expect-error undefined does not stand for `key`
 QueueTier.withIdempotency(onRow, { subscriber: "s", key: undefined })
 // @ts-expect-error a key is text
@@ -121,7 +121,7 @@ QueueTier.batch(bill, { subscriber: "s" })
 QueueTier.withIdempotency(bill, { subscriber: "s", success: Receipt, unsafeDropInFlight: true })
 
 // A `source` that is not text would make every message an InvalidKey.
-const onCard = (_: { readonly id: string; readonly source: { readonly brand: string } }) => notify
+const onCard = (_message: { readonly id: string; readonly source: { readonly brand: string } }) => notify
 QueueTier.withIdempotency(onCard, { subscriber: "s", source: null })
 pipe(onCard, QueueTier.withIdempotency({ subscriber: "s", source: (m) => m.source.brand }))
 EventTier.withIdempotency(onCard, { name: "n" })
@@ -138,7 +138,7 @@ effect(pipe(onRow, EventTier.withIdempotency({ name: "n", key: (e) => e.ref, uns
   Exclude<Plain, InFlight>,
   Needs
 >()
-const audit = (_: { readonly id: string }) => Effect.zipRight(Caller, Effect.fail("full" as const))
+const audit = (_message: { readonly id: string }) => Effect.zipRight(Caller, Effect.fail("full" as const))
 const onPlaced = EventTier.dispatch({ email: onOrder, audit })
 effect(onPlaced(order)).is<void, Plain | "full", Needs | Caller>()
 effect(EventTier.dispatch({ onRow }, { key: (e) => e.ref, fingerprint: (e) => e.id })(row)).is<
