@@ -108,7 +108,7 @@ export interface Claimed<A, E> {
   readonly confirm: (value: A) => Effect.Effect<void, ClaimLost | StorageError>
   /** Marks the key processed, with a final error that duplicates will get. */
   readonly confirmFailure: (error: E) => Effect.Effect<void, ClaimLost | StorageError>
-  /** Fails once the claim is lost or `maxRun` has passed. Race long work against it. */
+  /** Fails once the claim is lost or `maxRun` has passed. Fork long work with `Effect.forkScoped`, and race its join against this. */
   readonly lost: Effect.Effect<never, ClaimLost>
 }
 

@@ -55,6 +55,10 @@ const sendClaim = (
       if (reply._tag === "Accepted" && isFirst && request.latency >= claim.ttl / 2) {
         return sendClaim(holds, claimant, claim, false)
       }
+      if (reply._tag === "Accepted" && request.latency >= claim.ttl) {
+        undo(reply)
+        return Exit.fail(storageError("claim", claim.key, "its answers take longer than claimTtl"))
+      }
       return onClaimReply(holds, claimant, claim, reply, request.askedAt)
     }
   })
@@ -108,6 +112,8 @@ class ClaimHold extends Hold {
   readonly #claim: Claim
   #unconfirmedOutcome: string | undefined = undefined
   #settled = false
+  /** A renewal that crosses a confirm can outlive a short retention, as a new claim. */
+  #renewalCrossed = false
 
   constructor(holds: Holds, claimant: Claimant, claim: Claim, sentAt: number) {
     super(holds, claimant, sentAt)
@@ -128,12 +134,15 @@ class ClaimHold extends Hold {
     const period = this.#claim.ttl / renewalsPerTtl
     // The next one is due whether or not this one is answered: it may have gone down a dead connection.
     this.renewAt = now + period
-    const afterSettling = (reply: Reply): void => {
-      if (this.#settled && mayHaveLanded(reply)) releaseLater(this.holds, this.#claim)
+    const onAnyReply = (reply: Reply): void => {
+      if (reply._tag === "Processed" && !this.running) this.holds.remove(this)
+      if (this.running || !mayHaveLanded(reply)) return
+      if (this.#settled) releaseLater(this.holds, this.#claim)
+      else this.#renewalCrossed = true
     }
     const onReply = (reply: Reply): void => {
-      if (this.#settled) return afterSettling(reply)
-      if (reply._tag === "Accepted") return
+      onAnyReply(reply)
+      if (this.#settled || reply._tag === "Accepted") return
       if (reply._tag !== "Failed" && reply._tag !== "Locked") return this.stop("taken")
       const failedAt = this.holds.background.now()
       this.renewAt = Math.min(this.renewAt, failedAt + period / 4)
@@ -141,7 +150,7 @@ class ClaimHold extends Hold {
     }
     const request = this.holds.batcher.send(this.#claim)
     if (!(request instanceof Request)) return onReply(measured(this.claimant, request, 0))
-    request.onLate = afterSettling
+    request.onLate = onAnyReply
     request.listen((reply) => onReply(measured(this.claimant, reply, request.latency)))
   }
 
@@ -171,6 +180,10 @@ class ClaimHold extends Hold {
   #send<E>(operation: Operation, onReply: (reply: Reply) => Effect.Effect<void, E>): Effect.Effect<void, E> {
     const request = this.holds.batcher.send(operation)
     if (!(request instanceof Request)) return onReply(measured(this.claimant, request, 0))
+    // Once storage has an answer of its own for duplicates, this process must stop giving one.
+    request.onLate = (reply) => {
+      if (reply._tag === "Accepted" || reply._tag === "Taken") this.holds.remove(this)
+    }
     return Effect.async((resume) =>
       request.listen((reply) => resume(onReply(measured(this.claimant, reply, request.latency))))
     )
@@ -180,6 +193,7 @@ class ClaimHold extends Hold {
     this.#settled = true
     this.holds.remove(this)
     this.holds.waiters.wakeAll(this.#claim.key)
+    if (this.#renewalCrossed && reply._tag !== "Failed") releaseLater(this.holds, this.#claim)
     if (reply._tag === "Accepted") return true
     if (reply._tag !== "Failed" && this.stopped === undefined) this.claimant.metrics.lostClaims(1)
     return false

@@ -63,8 +63,11 @@ export class Retries {
   #send(retry: Retry): void {
     retry.dueAt = Infinity
     const reply = this.#batcher.send(retry.operation)
-    if (reply instanceof Request) reply.listen((answer) => this.#onReply(retry, answer))
-    else this.#onReply(retry, reply)
+    if (!(reply instanceof Request)) return this.#onReply(retry, reply)
+    reply.onLate = (answer) => {
+      if (answer._tag === "Accepted" || answer._tag === "Taken") this.#onReply(retry, answer)
+    }
+    reply.listen((answer) => this.#onReply(retry, answer))
   }
 
   #onReply(retry: Retry, reply: Reply): void {
