@@ -29,17 +29,26 @@ export const explain = async (seed: number, rule: string) => {
   ].join("\n")
 }
 
+interface Failure {
+  readonly seed: number
+  readonly rule: string
+}
+
 /** Checks the scenarios of consecutive seeds, and counts those that reach each rare branch. */
-export const explore = async (firstSeed: number, count: number, onProgress?: (done: number) => void) => {
+export const explore = async (
+  firstSeed: number,
+  count: number,
+  onProgress?: (done: number, failures: ReadonlyArray<Failure>) => void
+) => {
   const reached = Object.fromEntries(Object.keys(branches).map((name) => [name, 0]))
-  const failures: Array<{ seed: number; rule: string }> = []
+  const failures: Array<Failure> = []
   for (let done = 0; done < count; done++) {
     const seed = firstSeed + done
     const { breaches, facts } = await check(scenarioOf(seed))
     if (breaches.length > 0) failures.push({ seed, rule: breaches[0]!.rule })
     for (const name in branches) if (branches[name]!(facts)) reached[name]!++
     if (done % 100 === 99) await setImmediate()
-    onProgress?.(done + 1)
+    onProgress?.(done + 1, failures)
   }
   return { failures, reached, missed: Object.keys(reached).filter((name) => reached[name] === 0) }
 }

@@ -15,8 +15,10 @@ Error.stackTraceLimit = 0
 const enoughForEveryBranch = 2000
 
 console.log(`Simulating ${count} schedules from seed ${firstSeed}`)
-const { failures, missed, reached } = await explore(firstSeed, count, (done) => {
-  if (done % 10_000 === 0) console.log(`${done} done`)
+const { failures, missed, reached } = await explore(firstSeed, count, (done, failures) => {
+  const last = failures.at(-1)
+  if (last?.seed === firstSeed + done - 1) console.log(`Seed ${last.seed} breaks "${last.rule}"`)
+  if (done % 2000 === 0) console.log(`${done} done`)
 })
 const { system, user } = process.cpuUsage()
 
