@@ -36,7 +36,7 @@ declare const needs: <A, E, R>(effect: Effect.Effect<A, E, R>) => R
 declare const database: Layer.Layer<PgClient.PgClient>
 
 const { transaction } = PostgresStorage
-const nothing = (_: { readonly id: string; readonly idempotencyKey: string }) => Effect.void
+const nothing = (_message: { readonly id: string; readonly idempotencyKey: string }) => Effect.void
 const message = { id: "m", idempotencyKey: "k" }
 
 // The guard's own transaction needs the Postgres Layer, on the guard and on every tier.
@@ -110,8 +110,8 @@ expectTypeOf<Effect.Effect.Success<ReturnType<typeof strict>>[number]>().toEqual
 >()
 
 // @ts-expect-error one result cannot be shared out among messages
-Inbox.batch((_: ReadonlyArray<Order>) => Effect.succeed(1), { name: "orders", success: Schema.Number })
+Inbox.batch((_message: ReadonlyArray<Order>) => Effect.succeed(1), { name: "orders", success: Schema.Number })
 // @ts-expect-error the handler takes a list
 Inbox.batch(book, { name: "orders" })
 // @ts-expect-error a message without an id needs a key
-Inbox.batch((_: ReadonlyArray<{ readonly number: number }>) => Effect.void, { name: "rows" })
+Inbox.batch((_message: ReadonlyArray<{ readonly number: number }>) => Effect.void, { name: "rows" })

@@ -70,11 +70,11 @@ it(
   "messages queue for a connection for longer than the timeout, as long as the queue moves",
   scenarioOn(() => postgres.url)(
     function* ({ entries, name, write }) {
-      const all = ids(70)
+      const all = ids(130)
       const deliveries = all.map((id) => ways.inbox(id, Effect.delay(write(id), "100 millis"), { name }))
       yield* Effect.all(deliveries, { concurrency: "unbounded" })
       expect(yield* entries).toEqual(all)
     },
-    { timeout: "5 seconds", client: { maxConnections: 1 } }
+    { timeout: "12 seconds", client: { maxConnections: 1 } }
   )
 )

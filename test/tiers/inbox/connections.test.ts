@@ -41,6 +41,21 @@ describe("a broken connection", () => {
   )
 
   it(
+    "is how idle_in_transaction_session_timeout frees the key of a frozen worker",
+    scenario(function* ({ entries, name, worker, write }) {
+      const frozen = yield* worker()
+      const gate = makeGate()
+      const handler = Effect.all([write("a"), query("SET LOCAL idle_in_transaction_session_timeout = 20"), gate.pass])
+      const first = yield* Effect.fork(frozen(Effect.flip(ways.inbox("k", handler, { name }))))
+      yield* gate.reached
+      yield* ways.inbox("k", write("b"), { name })
+      yield* gate.open
+      expect(yield* Fiber.join(first)).toMatchObject({ _tag: "StorageError", operation: "commit" })
+      expect(yield* entries).toEqual(["b"])
+    })
+  )
+
+  it(
     "is a failure when the commit's reply is lost, and the retry replays",
     scenario(function* (world) {
       const { proxy, remote } = yield* behindProxy(world)

@@ -165,8 +165,9 @@ describe("several handlers or messages", () => {
       let isUp = false
       const dispatch = EventTier.dispatch(
         {
-          points: (_: { id: string }) => write("points"),
-          ledger: (_: { id: string }) => Effect.zipRight(write("ledger"), isUp ? Effect.void : Effect.fail("down"))
+          points: (_message: { id: string }) => write("points"),
+          ledger: (_message: { id: string }) =>
+            Effect.zipRight(write("ledger"), isUp ? Effect.void : Effect.fail("down"))
         },
         { transaction }
       )
