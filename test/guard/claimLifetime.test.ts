@@ -1,7 +1,7 @@
 import { expect } from "@effect/vitest"
 import { Clock, Effect, Fiber, TestClock } from "effect"
 import { type Storage, withIdempotency } from "effect-idempotency"
-import { counter, gate, job, jobKey, numbered, range } from "../support/handlers.js"
+import { counter, gate, job, jobKey, numbered, range, untilClaimed } from "../support/handlers.js"
 import { entryOf, failing, onEveryStorage, onTestClock, patient, reaches, start, until } from "../support/scenario.js"
 
 type Store = Parameters<Parameters<typeof onEveryStorage>[1]>[0]
@@ -11,7 +11,9 @@ const frozen = (store: Store, end: Effect.Effect<number, string>) =>
   Effect.gen(function* () {
     const [a, door] = [yield* store.tapped(), yield* gate]
     const options = { ...numbered, claimTtl: "100 millis", retention: "3 days" } as const
-    const call = yield* Effect.fork(Effect.merge(a.run(withIdempotency(Effect.zipRight(door.pass, end), options))))
+    const call = yield* Effect.fork(
+      Effect.merge(a.run(untilClaimed(withIdempotency(Effect.zipRight(door.pass, end), options))))
+    )
     yield* door.reached
     a.link.intercept = failing("Claim")
     // Renewals that left before the cut must have landed before the lapse means anything.
@@ -82,7 +84,7 @@ onEveryStorage("a handler runs for five claim lifetimes while a rival keeps tryi
       const started = yield* Effect.makeLatch()
       const slow = Effect.all([handler.run, started.open, Effect.sleep(5 * ttl)], { discard: true })
       const rival = Effect.eventually(Effect.delay(b.run(withIdempotency(handler.run, options)), 20))
-      yield* Effect.all([Effect.ignore(a.run(withIdempotency(slow, options))), started.whenOpen(rival)], {
+      yield* Effect.all([Effect.ignore(a.run(untilClaimed(withIdempotency(slow, options)))), started.whenOpen(rival)], {
         concurrency: 2
       })
       return handler.runs

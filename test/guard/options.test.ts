@@ -46,7 +46,7 @@ onEveryStorage("fractional, huge and infinite durations mean the same everywhere
   expect(yield* lifetimeOf("long", "99999 weeks" as never)).toBe(Infinity)
   expect(yield* lifetimeOf("infinite", Duration.infinity as never)).toBe(Infinity)
   expect(
-    yield* a.run(withIdempotency(Effect.succeed(1), { ...numbered, retention: "1 nanos", claimTtl: "0.5 millis" }))
+    yield* a.run(withIdempotency(Effect.succeed(1), { ...numbered, retention: "1 nanos", claimTtl: "100000.5 millis" }))
   ).toBe(1)
   yield* a.run(reaches(jobKey, undefined))
 })

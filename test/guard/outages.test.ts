@@ -2,7 +2,7 @@ import { expect } from "@effect/vitest"
 import { Effect, Fiber, TestClock } from "effect"
 import { withIdempotency, withOutcome } from "effect-idempotency"
 import { counter, gate, job, jobKey, numbered } from "../support/handlers.js"
-import { entryOf, failing, has, onEveryStorage, onTestClock, reaches, until } from "../support/scenario.js"
+import { entryOf, eventually, failing, has, onEveryStorage, onTestClock, reaches, until } from "../support/scenario.js"
 
 const atClaim = { _tag: "StorageError", operation: "claim", key: jobKey, handlerRan: false, next: "retry" }
 
@@ -97,4 +97,13 @@ onTestClock("a renewal that lands after the release does not keep the key", func
   yield* until(() => a.link.sent.length === 4)
   expect(a.link.sent.map(({ _tag }) => _tag)).toEqual(["Claim", "Claim", "Release", "Release"])
   expect(yield* a.run(entryOf(jobKey))).toBeUndefined()
+})
+
+onTestClock("storage that always answers later than claimTtl runs no handler", function* ({ tapped }) {
+  const [a, handler] = [yield* tapped({ claimTtl: "1 second" }), counter()]
+  a.link.intercept = (operations, send) => (has(operations, "Claim") ? Effect.zipLeft(send, Effect.sleep(2000)) : send)
+  const call = yield* Effect.fork(Effect.flip(a.run(withIdempotency(handler.run, job))))
+  yield* eventually(TestClock.adjust("1 second"), () => call.unsafePoll() !== null)
+  expect(yield* Fiber.join(call)).toMatchObject({ ...atClaim, detail: expect.stringContaining("claimTtl") })
+  expect(handler.runs).toBe(0)
 })

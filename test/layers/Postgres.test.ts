@@ -3,7 +3,7 @@ import { describe, expect } from "@effect/vitest"
 import { Effect, Fiber, Redacted } from "effect"
 import { withIdempotency, withOutcome } from "effect-idempotency"
 import { inject } from "vitest"
-import { counter, gate, job, jobKey, numbered, range, together } from "../support/handlers.js"
+import { counter, gate, job, jobKey, numbered, range, together, untilClaimed } from "../support/handlers.js"
 import { postgresWorker, session } from "../support/postgres.js"
 import { entryOf, eventually, live, reaches } from "../support/scenario.js"
 import { unique } from "../support/storages.js"
@@ -20,7 +20,7 @@ describe.concurrent("the Postgres Layer", () => {
     ]
     yield* Effect.fork(a.run(Effect.flatMap(SqlClient.SqlClient, (sql) => sql.withTransaction(busy.pass))))
     yield* busy.reached
-    const call = yield* Effect.fork(a.run(withIdempotency(door.pass, { ...job, claimTtl: "200 millis" })))
+    const call = yield* Effect.fork(a.run(untilClaimed(withIdempotency(door.pass, { ...job, claimTtl: "200 millis" }))))
     yield* door.reached
     const renewedPast = new Date(Date.now() + 400)
     yield* eventually(a.run(entryOf(jobKey)), (entry) => entry !== undefined && entry.expiresAt! > renewedPast)

@@ -1,4 +1,5 @@
 import { Cause, Effect, Exit, Schema } from "effect"
+import { StorageError } from "effect-idempotency"
 
 /** The options of the usual test call, and its stored key. */
 export const job = { name: "job", key: "k" } as const
@@ -46,3 +47,7 @@ export const range = (length: number) => Array.from({ length }, (_, index) => in
 
 export const together = <A, E, R>(length: number, call: (index: number) => Effect.Effect<A, E, R>) =>
   Effect.forEach(range(length), call, { concurrency: "unbounded" })
+
+/** A claim that is answered later than its own lifetime is refused, which a slow machine does to a short one. */
+export const untilClaimed = <A, E, R>(call: Effect.Effect<A, E, R>) =>
+  Effect.retry(call, { while: (error) => error instanceof StorageError })
