@@ -11,7 +11,7 @@ import { inject } from "vitest"
 export const unique = (label = "t") => `${label}_${randomBytes(6).toString("hex")}`
 
 export const pgClient = (config: PgClient.PgClientConfig = {}) =>
-  PgClient.layer({ url: Redacted.make(inject("postgresUrl")), ...config })
+  PgClient.layer({ url: Redacted.make(inject("postgresUrl")), connectTimeout: "100 seconds", ...config })
 
 /** Makes Layers that share one store, as separate workers would. */
 export type Worker = (options?: Storage.Options) => Layer.Layer<Storage.Storage, unknown>

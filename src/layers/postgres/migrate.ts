@@ -67,12 +67,17 @@ const installedVersion = (sql: SqlClient, table: Table): Effect.Effect<number, S
   )
 
 /**
- * Brings a table to the newest version, or with `apply` off fails if it is behind. An up-to-date table costs one read
+ * Brings a table to the newest version, or with `apply` off fails if it is behind. An up-to-date table costs two reads
  * and no lock: even `CREATE INDEX IF NOT EXISTS` would wait behind writers.
  */
 export const migrate = (sql: SqlClient, migrations: Migrations, apply: boolean): Effect.Effect<void, SqlError> =>
   Effect.gen(function* () {
     const { steps, table } = migrations
+    const encoding = String((yield* sql.unsafe("SHOW server_encoding").values)[0]?.[0])
+    if (encoding !== "UTF8" && encoding !== "SQL_ASCII") {
+      const message = `The database's encoding is ${encoding}, which cannot hold every key and result: use a UTF8 database`
+      return yield* new SqlError({ message, cause: undefined })
+    }
     if ((yield* installedVersion(sql, table)) >= steps.length) return
     if (!apply) {
       const message = `Table ${table.name} is missing or out of date, and migrate is off: run the SQL of migrationSql()`
