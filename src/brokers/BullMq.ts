@@ -34,6 +34,11 @@ export interface ConsumerOptions<
   readonly worker?: Omit<WorkerOptions, "connection" | "concurrency" | "autorun"> | undefined
 }
 
+const checkConnection = ({ connection }: { readonly connection: ConnectionOptions }): ConnectionOptions => {
+  if (typeof connection === "object" && connection !== null) return connection
+  throw new TypeError("connection must be BullMQ's connection options, such as { url }, or a client")
+}
+
 /**
  * A BullMQ worker whose handler takes effect once for each job. A failed job is retried, by its own `attempts` and
  * `backoff` if it has them, and ends in the failed set. A custom job id counts as the job's identity even after BullMQ
@@ -47,7 +52,9 @@ export const layerConsumer = <A, I, RS, E, R, F extends AnySchema = never, Inbox
   options: ConsumerOptions<A, I, RS, F, Inbox>
 ): Consumer<Message<A>, R | RS, Inbox> => {
   const from = checkName("queue", options.queue)
-  const open = openWorker(from, { ...options.worker, connection: options.connection })
+  if (from.includes(":")) throw new TypeError('queue cannot hold ":"')
+  if ((options.format as string) === "bytes") throw new TypeError('format cannot be "bytes": a job\'s data is JSON')
+  const open = openWorker(from, { ...options.worker, connection: checkConnection(options) })
   return makeConsumer({ from, open, idWithin }, handler, options)
 }
 
@@ -58,5 +65,7 @@ export const layerConsumer = <A, I, RS, E, R, F extends AnySchema = never, Inbox
  * @example
  * Outbox.layerRelay().pipe(Layer.provide(BullMq.layerPublisher({ connection: { url } })))
  */
-export const layerPublisher = (options: QueueOptions): Layer.Layer<Publisher> =>
-  makePublisher(() => openSender(options))
+export const layerPublisher = (options: QueueOptions): Layer.Layer<Publisher> => {
+  const connection = checkConnection(options)
+  return makePublisher(() => openSender({ ...options, connection }))
+}

@@ -1,6 +1,5 @@
 import type { Channel, ConsumeMessage } from "amqplib"
 import { maxLostDeliveries } from "../shared/handling.js"
-import { bestEffort } from "../shared/promises.js"
 import { envelopeMark } from "../shared/publisher.js"
 import type { Runner } from "../shared/Runner.js"
 import { type Held, type Progress, seeThrough } from "../shared/seeThrough.js"
@@ -75,7 +74,8 @@ export class Subscription {
 
   /** Waits until every message is settled. Closing the channel before its connection lets the last acks out. */
   async close(): Promise<void> {
-    await bestEffort(Promise.all(this.#unsettled).then(() => this.#channel.close()))
+    await Promise.all(this.#unsettled)
+    await this.#channel.close()
   }
 
   async #openWindow(): Promise<void> {

@@ -14,6 +14,8 @@ export interface Link {
   readonly model: ChannelModel
   /** Never rejects, and does not wait long for a silent broker. */
   readonly close: () => Promise<void>
+  /** Ends it without a word. */
+  readonly destroy: () => void
 }
 
 /** Checks the options now, and connects on each call. Errors are only told to `onError`: a close follows each. */
@@ -31,9 +33,10 @@ export const dialer = ({ connection, socket }: ConnectionOptions): Dial => {
     const options = { noDelay: true, timeout: patience, ...socket, signal: cut.signal }
     const model = await connect(target as string | Options.Connect, options)
     model.on("error", onError)
+    const destroy = (): void => cut.abort()
     // Not at once: amqplib closes a lost connection's channels first, and a close asked for then is never answered.
-    const close = (): Promise<void> => bestEffort(Promise.resolve().then(() => model.close())).then(() => cut.abort())
-    return { model, close }
+    const close = (): Promise<void> => bestEffort(Promise.resolve().then(() => model.close())).then(destroy)
+    return { model, close, destroy }
   }
 }
 

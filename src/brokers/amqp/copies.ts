@@ -13,7 +13,7 @@ export interface DeadLetters {
 
 /** What a message remembers of its earlier copies. */
 export interface History extends Progress {
-  /** How often it was delivered and then neither acked nor put back. Only a quorum queue counts that. */
+  /** How often it was delivered and then neither acked nor put back. A classic queue tells only whether it was. */
   readonly lost: number
 }
 
@@ -26,7 +26,7 @@ export const recall = ({ fields, properties: { headers = {} } }: ConsumeMessage)
   return {
     failures: count(headers["x-idempotency-failures"]),
     wait: count(headers["x-idempotency-wait"]),
-    lost: count(headers["x-idempotency-lost"]) + count(headers["x-delivery-count"])
+    lost: count(headers["x-idempotency-lost"]) + (count(headers["x-delivery-count"]) || Number(fields.redelivered))
   }
 }
 

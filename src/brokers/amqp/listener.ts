@@ -61,8 +61,9 @@ export const openListener =
     const connected = stayConnected()
     return {
       close: async () => {
-        const disconnect = connected.then(() => current.subscription.close()).then(() => current.link.close())
+        const disconnect = connected.then(() => current.subscription.close()).finally(() => current.link.close())
         await bestEffort(disconnect)
+        current.link.destroy()
         await outlet.close()
       }
     }

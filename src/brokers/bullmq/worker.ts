@@ -69,10 +69,10 @@ export const openWorker =
       await bestEffort(worker.close(true))
       throw error
     }
-    worker.run().catch(onError)
-    runner.closing.addEventListener("abort", () => void worker.close().catch(onError))
-    return {
-      // A gentle close waits for Redis, for ever if it is down.
-      close: () => within(patience, worker.close()).catch(() => bestEffort(worker.getBackend().close(true)))
-    }
+    const running = worker.run().catch(onError)
+    // BullMQ's gentle close waits for Redis, for ever if it is down, and cannot be forced once it has begun.
+    runner.closing.addEventListener("abort", () => {
+      Promise.all([worker.pause(true), worker.getBackend().disconnectBlocking(false)]).catch(onError)
+    })
+    return { close: () => bestEffort(running).then(() => bestEffort(worker.close(true))) }
   }

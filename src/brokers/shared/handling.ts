@@ -58,6 +58,9 @@ const inTrace = <A, E, R>(name: string, message: AnyMessage, run: Effect.Effect<
 /** Bad options throw here, at start-up, rather than at the first message. */
 export const makeHandling = (from: string, handler: AnyHandler, options: AnyOptions): Handling => {
   const { inbox, subscriber } = options
+  // Either slip would quietly leave the handler's writes outside the marker's transaction.
+  if (inbox !== undefined && typeof inbox !== "boolean") throw new TypeError("inbox must be true or false")
+  if ("transaction" in options) throw new TypeError("A consumer takes inbox: true in place of transaction")
   const space = spaceOf(inbox === true ? "inbox" : "queue", subscriber, "subscriber")
   const decode = decoder(options)
   const failure = codecOf("failure", options.failure)

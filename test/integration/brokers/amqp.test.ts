@@ -1,0 +1,175 @@
+import type { ConsumeMessage } from "amqplib"
+import { Effect } from "effect"
+import * as Amqp from "effect-idempotency/amqp"
+import { describe, it } from "vitest"
+import { unique } from "../../support/storages.js"
+import { quorum, rabbitMq } from "./brokers.js"
+import { consumerContract } from "./consumerContract.js"
+import { counted, encoded, onStage, until } from "./harness.js"
+import { publisherContract } from "./publisherContract.js"
+import { survivesRestart } from "./restart.js"
+import { shareServers } from "./servers.js"
+
+const { broker, postgres } = shareServers(rabbitMq)
+
+consumerContract(broker, postgres)
+publisherContract(broker, postgres)
+
+describe.concurrent("RabbitMQ", () => {
+  const bound = async (queue: string, pattern: string) => {
+    const exchange = unique()
+    await broker().onChannel(async (channel) => {
+      await channel.assertExchange(exchange, "topic")
+      await channel.bindQueue(queue, exchange, pattern)
+    })
+    return exchange
+  }
+
+  it("swaps a long-held message for a copy that keeps its route, properties and failures", ({ expect }) =>
+    onStage(broker(), async ({ consume, dead }) => {
+      const [queue, other] = [await broker().declare(), await broker().declare()]
+      const exchange = await bound(queue, "order.*")
+      await broker().onChannel(async (channel) => {
+        await channel.bindQueue(other, exchange, "copy")
+        const properties = { messageId: "m", appId: "shop", CC: "copy", headers: { tenant: "t-1" } }
+        channel.publish(exchange, "order.placed", Buffer.from("1"), properties)
+      })
+      const worker = await consume(queue, () => Effect.fail("no"), { attempts: 2, minBackoff: "31 seconds" })
+      expect((await dead(queue))[0]!.reason).toMatch(/^Attempt 2 of 2/)
+      await worker.finish()
+
+      const same = { id: "m", source: `amqp/${queue}/shop`, topic: "order.placed", raw: { fields: { exchange } } }
+      expect(worker.runs).toMatchObject([same, same])
+      const { headers } = (worker.runs[1]!.raw as ConsumeMessage).properties
+      expect(headers).toMatchObject({ tenant: "t-1", "x-idempotency-failures": 1 })
+      expect(await broker().takeAll(other)).toHaveLength(1)
+    }))
+
+  it("runs nothing when a finished message comes again because its ack was lost", ({ expect }) =>
+    onStage(broker(), async ({ consume, proxy, run }) => {
+      const [queue, link] = [await broker().declare(), await proxy()]
+      const worker = await consume(queue, () => Effect.sync(link.blackHole), {}, link.url)
+      await broker().send(queue, 1, { id: "m" })
+      await until("it is processed", async () => (await run(worker.layer.inspect("m")))[0]?.state === "processed")
+      link.cut()
+      link.restore()
+      await until("it is skipped", () => counted("replays", queue) === 1)
+      await worker.finish()
+      expect(worker.runs).toHaveLength(1)
+    }))
+
+  it("runs messages without a message-id unguarded, and counts them", ({ expect }) =>
+    onStage(broker(), async ({ consume }) => {
+      const queue = await broker().declare(undefined, {})
+      for (const _ of [1, 2]) await broker().send(queue, "same")
+      const worker = await consume(queue)
+      await worker.ran(2)
+      await worker.finish()
+      expect([counted("keyless", queue), counted("runs", queue)]).toEqual([2, 0])
+    }))
+
+  it("lets messages pass more failing ones than its prefetch holds, on a classic queue", ({ expect }) =>
+    onStage(broker(), async ({ consume, publisher }) => {
+      const queue = await broker().declare(undefined, {})
+      await (
+        await publisher()
+      )(...Array.from({ length: 41 }, (_, n) => encoded(queue, `m-${n}`, n)))
+      const options = { concurrency: 1, minBackoff: "1 hour" }
+      const worker = await consume(queue, ({ payload }) => (payload === 40 ? Effect.void : Effect.fail("no")), options)
+      await worker.ran(41)
+      await worker.close()
+      await until("the failing ones are back", async () => (await broker().pending(queue)) === 40)
+      expect(worker.payloads()).toEqual(Array.from({ length: 41 }, (_, n) => n))
+    }))
+
+  it("dead-letters a message that workers keep losing, before the quorum queue would drop it", ({ expect }) =>
+    onStage(broker(), async ({ consume, dead }) => {
+      const queue = await broker().declare()
+      await broker().send(queue, 1, { id: "m" })
+      for (let lost = 0; lost < 15; lost++)
+        await until("it is taken", () => broker().onChannel((channel) => channel.get(queue)))
+      const worker = await consume(queue)
+      expect(await dead(queue)).toEqual([{ body: "1", reason: "It was delivered 15 times and never settled" }])
+      await worker.finish()
+      expect(worker.runs).toEqual([])
+    }))
+
+  it("adds up lost deliveries across copies on a classic queue, as when a hang outlasts the consumer timeout", ({
+    expect
+  }) =>
+    onStage(broker(), async ({ consume, dead }) => {
+      const queue = await broker().declare(undefined, {})
+      await broker().send(queue, 1, { id: "m" })
+      for (let lost = 1; lost <= 15; lost++) {
+        await until("it is taken", () => broker().onChannel((channel) => channel.get(queue)))
+        const worker = await consume(queue, () => Effect.never, { grace: "10 millis" })
+        await (lost < 15 ? worker.ran(1) : dead(queue))
+        await worker.close()
+      }
+      expect(await dead(queue)).toEqual([{ body: "1", reason: "It was delivered 15 times and never settled" }])
+    }))
+
+  it("keeps a held message through more restarts of its worker than the delivery limit", ({ expect }) =>
+    onStage(broker(), async ({ consume }) => {
+      const queue = await broker().declare(undefined, { ...quorum, "x-delivery-limit": 2 })
+      await broker().send(queue, 1, { id: "m" })
+      for (let restarts = 0; restarts < 4; restarts++) {
+        const worker = await consume(queue, () => Effect.never, { grace: "10 millis" })
+        await worker.ran(1)
+        await worker.close()
+      }
+      const worker = await consume(queue)
+      await worker.ran(1)
+      expect(worker.payloads()).toEqual([1])
+    }))
+
+  it("sends dead letters to a chosen exchange, without their expiration", ({ expect }) =>
+    onStage(broker(), async ({ consume }) => {
+      const [queue, morgue] = [await broker().declare(undefined, {}), await broker().declare(undefined, {})]
+      const exchange = await bound(morgue, "#")
+      await broker().onChannel(async (channel) => channel.sendToQueue(queue, Buffer.from("{"), { expiration: 600_000 }))
+      const worker = await consume(queue, undefined, { deadLetters: { exchange } })
+      await until("it is there", async () => (await broker().takeAll(morgue)).length > 0)
+      await worker.finish()
+      const properties = {
+        expiration: undefined,
+        headers: { "x-idempotency-error": "The message is not JSON in UTF-8" }
+      }
+      expect(await broker().takeAll(morgue)).toMatchObject([{ fields: { routingKey: queue }, properties }])
+    }))
+
+  it("fails to start on a missing queue, and takes up a queue that is deleted and declared again", ({ expect }) =>
+    onStage(broker(), async ({ consume }) => {
+      const queue = unique()
+      await expect(consume(queue)).rejects.toThrow("NOT_FOUND")
+      const worker = await consume(await broker().declare(queue, {}))
+      await broker().onChannel((channel) => channel.deleteQueue(queue))
+      await broker().send(await broker().declare(queue, {}), 1)
+      await worker.ran(1)
+      expect(worker.payloads()).toEqual([1])
+    }))
+
+  it("blames only the unroutable messages of a batch; a missing exchange or a full queue blames none", ({ expect }) =>
+    onStage(broker(), async ({ publisher }) => {
+      const queue = await broker().declare(undefined, { "x-max-length": 2, "x-overflow": "reject-publish" })
+      const to = (exchange: string) => publisher(Amqp.layerPublisher({ connection: broker().server.url, exchange }))
+      const publish = await to(await bound(queue, "bound"))
+      const outcomes = await publish(encoded("bound", "1"), encoded("unbound", "1"), encoded("bound", "2"))
+      expect(outcomes).toMatchObject(["confirmed", { _tag: "Unsendable" }, "confirmed"])
+      expect(await publish(encoded("bound", "3"))).toMatchObject([{ _tag: "Unavailable" }])
+      const missing = await (await to(unique()))(encoded("bound", "1"))
+      expect(missing).toMatchObject([{ _tag: "Unavailable", message: expect.stringContaining("NOT_FOUND") }])
+    }))
+})
+
+it("blames a message over RabbitMQ's size limit, and its neighbours get through", ({ expect }) =>
+  onStage(broker(), async ({ publisher }) => {
+    const queue = await broker().declare(undefined, {})
+    const publish = await publisher()
+    const huge = { id: "huge", topic: queue, body: "0".repeat(2 ** 27 + 1) }
+    expect(await publish(huge, encoded(queue, "m"))).toMatchObject([{ _tag: "Unsendable" }, { _tag: "Unavailable" }])
+    expect(await publish(huge, encoded(queue, "m"))).toMatchObject([{ _tag: "Unsendable" }, "confirmed"])
+  }))
+
+// A quorum queue that is this new would come back without a leader.
+survivesRestart(broker, () => broker().declare(undefined, {}))

@@ -1,0 +1,158 @@
+import { AckPolicy, type ConsumerConfig, jetstream, jetstreamManager } from "@nats-io/jetstream"
+import { connect as connectNats, headers } from "@nats-io/transport-node"
+import { type ConfirmChannel, connect as connectAmqp, type GetMessage } from "amqplib"
+import { Queue } from "bullmq"
+import { Redis } from "ioredis"
+import { type Server, startNats, startRabbitMq, startRedis } from "../../../scripts/servers/index.js"
+import { unique } from "../../support/storages.js"
+import type { consumers } from "./consumers.js"
+
+/** A broker's server, and what a producer or an operator does there with the broker's own client. */
+export interface Broker {
+  readonly name: keyof typeof consumers
+  readonly server: Server
+  /** Makes a queue with the broker's default settings. Its name is its topic. */
+  readonly declare: (queue?: string) => Promise<string>
+  /** Sends a plain message. */
+  readonly send: (queue: string, body: unknown, more?: { id?: string; traceparent?: string }) => Promise<unknown>
+  /** Messages that are neither acked nor dead. RabbitMQ knows only once no consumer is left. */
+  readonly pending: (queue: string) => Promise<number>
+  readonly deadLetters: (queue: string) => Promise<Array<{ body: string; reason: string }>>
+  readonly stop: () => Promise<void>
+}
+
+const bytesOf = (body: unknown) => (Buffer.isBuffer(body) ? body : Buffer.from(JSON.stringify(body)))
+
+export const bullMq = async () => {
+  const server = await startRedis({ appendOnly: true })
+  const connection = new Redis(server.url, { maxRetriesPerRequest: null }).on("error", () => {})
+  connection.setMaxListeners(0)
+  const queues = new Map<string, Queue>()
+  const queueOf = (name: string) => {
+    if (!queues.has(name))
+      queues.set(
+        name,
+        new Queue(name, { connection }).on("error", () => {})
+      )
+    return queues.get(name)!
+  }
+  const broker: Broker = {
+    name: "bullmq",
+    server,
+    declare: async (queue = unique()) => queue,
+    send: (queue, body, { id, traceparent } = {}) =>
+      queueOf(queue).add("job", body, {
+        ...(id && { jobId: id }),
+        ...(traceparent && { telemetry: { metadata: JSON.stringify({ traceparent }) } })
+      }),
+    pending: (queue) => queueOf(queue).getJobCountByTypes("waiting", "active", "delayed"),
+    deadLetters: async (queue) =>
+      (await queueOf(queue).getFailed()).map((job) => ({ body: JSON.stringify(job.data), reason: job.failedReason! })),
+    stop: () => (connection.disconnect(), server.stop())
+  }
+  return { ...broker, queueOf }
+}
+
+export const nats = async () => {
+  const server = await startNats()
+  const connection = await connectNats({ servers: server.url, maxReconnectAttempts: -1, reconnectTimeWait: 100 })
+  const js = jetstream(connection, { timeout: 60_000 })
+  const manager = await jetstreamManager(connection, { timeout: 60_000 })
+  const addConsumer = (stream: string, config: Partial<ConsumerConfig> = {}) =>
+    manager.consumers.add(stream, { durable_name: "c", ack_policy: AckPolicy.Explicit, ...config })
+  const declare = async (queue = unique(), config?: Partial<ConsumerConfig>) => {
+    await manager.streams.add({ name: queue, subjects: [queue, `${queue}.>`] })
+    await addConsumer(queue, config)
+    return queue
+  }
+  const stored = async (stream: string) => {
+    if (!(await manager.streams.names().next()).includes(stream)) return []
+    const { messages } = (await manager.streams.info(stream)).state
+    return Promise.all(
+      Array.from({ length: messages }, async (_, n) => (await manager.streams.getMessage(stream, { seq: n + 1 }))!)
+    )
+  }
+  const broker: Broker = {
+    name: "nats",
+    server,
+    declare,
+    send: (queue, body, { id, traceparent } = {}) => {
+      const head = headers()
+      if (traceparent) head.set("Traceparent", traceparent)
+      return js.publish(queue, bytesOf(body), { headers: head, ...(id && { msgID: id }) })
+    },
+    pending: async (queue) => {
+      const info = await manager.consumers.info(queue, "c")
+      return info.num_pending + info.num_ack_pending
+    },
+    deadLetters: async (queue) =>
+      (await stored(`${queue}_DEAD_LETTERS`)).map((letter) => ({
+        body: letter.string(),
+        reason: letter.header?.get("Idempotency-Error")
+      })),
+    stop: () => connection.close().then(server.stop)
+  }
+  return { ...broker, declare, addConsumer, connection, js, manager, stored }
+}
+
+/** RabbitMQ 4's default, which older servers have to be told. */
+export const quorum = { "x-queue-type": "quorum", "x-delivery-limit": 20 }
+
+export const rabbitMq = async () => {
+  const server = await startRabbitMq()
+  const open = async () => (await connectAmqp(server.url, { noDelay: true })).on("error", () => {})
+  const model = await open()
+  const onChannel = async <A>(use: (channel: ConfirmChannel) => Promise<A>) => {
+    const channel = (await model.createConfirmChannel()).on("error", () => {})
+    try {
+      const result = await use(channel)
+      await channel.waitForConfirms()
+      return result
+    } finally {
+      await channel.close().catch(() => {})
+    }
+  }
+  const declare = async (queue = unique(), settings: object = quorum) =>
+    (await onChannel((channel) => channel.assertQueue(queue, { arguments: settings }))).queue
+  const taken = new Map<string, Array<GetMessage>>()
+  /** Every message that has reached a queue so far. */
+  const takeAll = async (queue: string): Promise<Array<GetMessage>> => {
+    const all = taken.get(queue) ?? []
+    taken.set(queue, all)
+    const own = await open()
+    try {
+      const channel = (await own.createChannel()).on("error", () => {})
+      for (let message; (message = await channel.get(queue, { noAck: true }));) all.push(message)
+      return all
+    } catch (error) {
+      // RabbitMQ 3.10 ends a connection that asks a quorum queue while it is being declared.
+      return (error as { code?: number }).code === 404 ? all : await takeAll(queue)
+    } finally {
+      await own.close().catch(() => {})
+    }
+  }
+  const broker: Broker = {
+    name: "amqp",
+    server,
+    declare,
+    send: (queue, body, { id, traceparent } = {}) =>
+      onChannel(async (channel) =>
+        channel.sendToQueue(queue, bytesOf(body), {
+          persistent: true,
+          headers: { traceparent },
+          ...(id && { messageId: id })
+        })
+      ),
+    pending: async (queue) => {
+      const { consumerCount, messageCount } = await onChannel((channel) => channel.checkQueue(queue))
+      return consumerCount > 0 ? Number.NaN : messageCount
+    },
+    deadLetters: async (queue) =>
+      (await takeAll(`${queue}.dead-letters`)).map(({ content, properties }) => ({
+        body: content.toString(),
+        reason: properties.headers?.["x-idempotency-error"]
+      })),
+    stop: server.stop
+  }
+  return { ...broker, declare, onChannel, takeAll }
+}

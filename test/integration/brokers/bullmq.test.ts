@@ -1,0 +1,127 @@
+import { Effect } from "effect"
+import * as BullMq from "effect-idempotency/bullmq"
+import * as RedisStorage from "effect-idempotency/redis"
+import { Redis } from "ioredis"
+import { describe, it } from "vitest"
+import { bullMq } from "./brokers.js"
+import { consumerContract } from "./consumerContract.js"
+import { counted, encoded, killMidHandler, onStage, until } from "./harness.js"
+import { publisherContract } from "./publisherContract.js"
+import { survivesRestart } from "./restart.js"
+import { shareServers } from "./servers.js"
+
+const { broker, postgres } = shareServers(bullMq)
+
+consumerContract(broker, postgres)
+// Adding a job makes its queue.
+publisherContract(broker, postgres, { hasRoutes: false })
+
+describe.concurrent("BullMQ", () => {
+  const fresh = async () => broker().queueOf(await broker().declare())
+
+  it("runs nothing for a finished job that is retried, and the job's result says why", ({ expect }) =>
+    onStage(broker(), async ({ consume, run }) => {
+      const queue = await fresh()
+      const job = await queue.add("job", 1)
+      const worker = await consume(queue.name)
+      const result = async () => (await queue.getJob(job.id!))!.returnvalue
+      await until("it is completed", result)
+      const key = `idempotency:queue:${queue.name}:bull/${queue.name}:1@${job.timestamp}`
+      expect(await result()).toEqual({ key, skipped: false })
+
+      await job.retry("completed")
+      await until("it is completed again", result)
+      expect(await result()).toEqual({ key, skipped: true })
+      expect(worker.runs).toHaveLength(1)
+      expect(await run(worker.layer.inspect("1"))).toMatchObject([{ key, state: "processed" }])
+    }))
+
+  it("runs job 1 of two queues, and job 1 again after an obliterate", ({ expect }) =>
+    onStage(broker(), async ({ consume }) => {
+      const [first, second] = [await fresh(), await fresh()]
+      for (const [n, queue] of [first, second, first].entries()) {
+        // Two queues can issue their ids within one millisecond.
+        expect((await queue.add("job", n, n < 2 ? { timestamp: 1e12 } : {})).id).toBe("1")
+        const worker = await consume(queue.name, undefined, { subscriber: "all" })
+        await until("it is completed", async () => (await queue.getCompletedCount()) === 1)
+        await worker.close()
+        expect(worker.payloads()).toEqual([n])
+        await queue.obliterate()
+      }
+    }))
+
+  it("skips a custom id that is added again after BullMQ has removed its job", ({ expect }) =>
+    onStage(broker(), async ({ consume }) => {
+      const queue = await fresh()
+      const worker = await consume(queue.name)
+      for (const _ of [1, 2]) {
+        await queue.add("job", 1, { jobId: "order-1", removeOnComplete: true })
+        await until("it is gone", async () => (await queue.getJob("order-1")) === undefined)
+      }
+      expect([worker.runs.length, counted("replays", queue.name)]).toEqual([1, 1])
+    }))
+
+  it("follows a job's own attempts and backoff", ({ expect }) =>
+    onStage(broker(), async ({ consume, dead }) => {
+      const queue = await fresh()
+      await queue.add("job", 1, { attempts: 2, backoff: { type: "fixed", delay: 10 } })
+      const worker = await consume(queue.name, () => Effect.fail("no"), { minBackoff: "1 hour" })
+      expect((await dead(queue.name))[0]!.reason).toBe("Attempt 2 of 2 failed: Error: no")
+      expect(worker.runs).toHaveLength(2)
+    }))
+
+  it("handles a job whose worker was killed twice, which BullMQ's own default would fail", ({ expect }) => {
+    const { url } = broker().server
+    return onStage(
+      broker(),
+      async ({ consume }) => {
+        const queue = await fresh()
+        await queue.add("job", 1)
+        const brisk = { claimTtl: "1 second", worker: { lockDuration: 2000, stalledInterval: 500 } }
+        for (const _ of [1, 2]) await killMidHandler(broker(), queue.name, url, brisk)
+        const worker = await consume(queue.name, undefined, { worker: { stalledInterval: 500 } })
+        await worker.ran(1)
+        await worker.finish()
+        expect((await queue.getJob("1"))!.stalledCounter).toBeGreaterThanOrEqual(2)
+        expect(await queue.getFailedCount()).toBe(0)
+      },
+      RedisStorage.layer({ url, timeout: "60 seconds" })
+    )
+  })
+
+  it("finds an envelope's record by its job's id", ({ expect }) =>
+    onStage(broker(), async ({ consume, publisher, run }) => {
+      const queue = await fresh()
+      await (
+        await publisher()
+      )(encoded(queue.name, "order:1", 1, { source: "shop" }))
+      const worker = await consume(queue.name)
+      await worker.ran(1)
+      await worker.finish()
+      const [job] = await queue.getCompleted()
+      expect(job!.id).toBe("order%3A1@shop")
+      expect(await run(worker.layer.inspect(job!.id!))).toMatchObject([{ key: job!.returnvalue.key }])
+    }))
+
+  it("takes a client and a prefix, leaves the client open, and refuses only the job over sizeLimit", ({ expect }) =>
+    onStage(broker(), async ({ consume, publisher }) => {
+      const queue = await broker().declare()
+      const connection = new Redis(broker().server.url, { maxRetriesPerRequest: null })
+      try {
+        const publish = await publisher(
+          BullMq.layerPublisher({ connection, prefix: "p", defaultJobOptions: { sizeLimit: 200 } })
+        )
+        const outcomes = await publish(encoded(queue, "big", "x".repeat(200)), encoded(queue, "small"))
+        expect(outcomes).toMatchObject([{ _tag: "Unsendable" }, "confirmed"])
+        const worker = await consume(queue, undefined, { connection, worker: { prefix: "p" } })
+        await worker.ran(1)
+        await worker.close()
+        expect(worker.payloads()).toEqual(["small"])
+        expect(await connection.ping()).toBe("PONG")
+      } finally {
+        connection.disconnect()
+      }
+    }))
+})
+
+survivesRestart(broker, () => broker().declare())
