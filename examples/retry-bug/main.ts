@@ -17,7 +17,7 @@ const messages = [
 for (const [name, handler] of Object.entries({ buggy, fixed })) {
   try {
     await checkHandler({ messages, handler, layer: fakes, seed: 1 })
-    console.log(`The ${name} handler passes 100 schedules.`)
+    console.log(`The ${name} handler passes.`)
   } catch (error) {
     if (!(error instanceof CheckFailed)) throw error
     console.log(`The ${name} handler fails: ${error.message}\n`)

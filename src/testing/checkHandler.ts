@@ -2,6 +2,7 @@ import * as Cause from "effect/Cause"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import * as FastCheck from "effect/FastCheck"
+import * as Iterable from "effect/Iterable"
 import * as Layer from "effect/Layer"
 import * as Random from "effect/Random"
 import { randomInt } from "node:crypto"
@@ -10,8 +11,9 @@ import { toCount } from "../internal/options.js"
 import * as MemoryStorage from "../layers/Memory.js"
 import type { Storage } from "../Storage.js"
 import { type Consumer, effectsIn, namer, play } from "./deliver.js"
-import { findMissing, findRepeat, findUnacked, voidRunsIn } from "./judge.js"
+import { findMissing, findRepeat, findUnacked, hangAdvice, voidRunsIn } from "./judge.js"
 import { type Schedule, type ScheduleOptions, schedules } from "./schedules.js"
+import { calmSchedule, singleFaults } from "./singleFaults.js"
 import { Log } from "./transport/Log.js"
 import { brief, timelineOf } from "./transport/timeline.js"
 import { VirtualTime } from "./VirtualTime.js"
@@ -31,7 +33,7 @@ export interface CheckOptions<M, R> extends Consumer<M, NoInfer<R>>, ScheduleOpt
   readonly exactlyOnce?: boolean | undefined
   /** The store, and the guard's defaults. It must follow Effect's Clock. Default `MemoryStorage.layer()`. */
   readonly storage?: Layer.Layer<Storage, unknown> | undefined
-  /** How many schedules to try. Default 100. */
+  /** How many random schedules to try, after at most as many single faults. Default 100. */
   readonly runs?: number | undefined
   /** Repeats an earlier check. Default: random. */
   readonly seed?: number | undefined
@@ -67,9 +69,6 @@ interface Trial {
   readonly log: Log
 }
 
-const stuck =
-  "The run never ended\nA handler hangs, or waits for real time or I/O. Time is virtual here: fakes must wait with Effect.sleep."
-
 /**
  * Checks a consumer under generated schedules of duplicates, reordering, lost acks, crashes and storage faults, on a
  * virtual clock. Every message must be acked, and each `recordEffect` must take place once: it may repeat only where
@@ -86,7 +85,7 @@ export const checkHandler = async <M, R = never>(options: CheckOptions<M, R>): P
   const fail = (schedule: Schedule, { log, problem }: Trial): CheckFailed =>
     new CheckFailed({ problem: problem!, seed, schedule, timeline: timelineOf(log.events, namer(messages)) })
 
-  const calm: Schedule = { deliveries: messages.map((_, message) => ({ message, after: "1 minute" })) }
+  const calm = calmSchedule(messages.length)
   const first = await tryOnce(options, calm, seed, [])
   if (first.problem !== undefined) throw fail(calm, first)
   if (first.effects.length === 0 && options.invariant === undefined) {
@@ -101,8 +100,12 @@ export const checkHandler = async <M, R = never>(options: CheckOptions<M, R>): P
     if (trial.problem !== undefined) failure = fail(schedule, trial)
     return trial.problem === undefined
   }
-  if (options.schedule !== undefined) await passes(options.schedule)
-  else {
+  const fixed =
+    options.schedule === undefined
+      ? Iterable.take(singleFaults(messages.length, first.log.events), numRuns)
+      : [options.schedule]
+  for (const schedule of fixed) if (!(await passes(schedule))) break
+  if (failure === undefined && options.schedule === undefined) {
     const result = await FastCheck.check(FastCheck.asyncProperty(arbitrary, passes), { seed, numRuns, unbiased: true })
     if (result.failed && failure === undefined) throw result.errorInstance ?? new Error("fast-check was interrupted")
   }
@@ -143,7 +146,7 @@ const tryOnce = async <M, R>(
     )
   )
   if (exit !== undefined && Exit.isFailure(exit)) throw Cause.squash(exit.cause)
-  return { problem: exit === undefined ? stuck : exit.value, effects, log }
+  return { problem: exit === undefined ? `The run never ended\n${hangAdvice}` : exit.value, effects, log }
 }
 
 const ask = <R>(

@@ -33,6 +33,9 @@ export const voidRunsIn = (events: ReadonlyArray<Event>): Array<VoidRun> => {
   })
 }
 
+export const hangAdvice =
+  "A handler hangs, or waits for real time or I/O. Time is virtual here: fakes must wait with Effect.sleep."
+
 export const findUnacked = (
   events: ReadonlyArray<Event>,
   messages: number,
@@ -44,7 +47,10 @@ export const findUnacked = (
     if (ends.some(({ next }) => next === "ack")) continue
     const last = ends.at(-1)
     const why = last === undefined ? "" : `: its last delivery ${describeExit(last.exit)}`
-    return `${nameOf(message)} was never acked${why}\nIf that error is final, catch it in the handler, as your consumer would.`
+    const hint = why.includes("(maxRun)")
+      ? hangAdvice
+      : "If that error is final, catch it in the handler, as your consumer would."
+    return `${nameOf(message)} was never acked${why}\n${hint}`
   }
   return undefined
 }

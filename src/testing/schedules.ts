@@ -27,7 +27,7 @@ export type DeliveryFault =
 export interface Delivery {
   /** An index into the messages. */
   readonly message: number
-  /** Which worker gets it. Default 0. One that has died or shut down is replaced. */
+  /** Which of the three workers gets it. Default 0. One that has died or shut down is replaced. */
   readonly worker?: number | undefined
   /** The time since the delivery before it. Default: none, so that the two run concurrently. */
   readonly after?: DurationInput | undefined
@@ -47,13 +47,14 @@ export interface Schedule {
 
 /** The bounds of generated schedules. */
 export interface ScheduleOptions {
-  /** How many workers share the storage. Default 3. */
-  readonly workers?: number | undefined
   /** The longest pause, freeze or partition. Default 15 minutes, which outlasts the default claim. */
   readonly longest?: DurationInput | undefined
 }
 
 type Arbitrary<A> = FastCheck.Arbitrary<A>
+
+/** How many workers get deliveries at one time. */
+export const workers = 3
 
 const grades = 40
 
@@ -75,7 +76,7 @@ const maybe = <A>(arbitrary: Arbitrary<A>, percentAbsent: number): Arbitrary<A |
 const longestOf = (options: ScheduleOptions): number => toMillis("longest", options.longest ?? "15 minutes")
 
 /** A fast-check arbitrary of faults for `faultyStorage`. */
-export const storageFaults = (options: Pick<ScheduleOptions, "longest"> = {}): Arbitrary<StorageFault> =>
+export const storageFaults = (options: ScheduleOptions = {}): Arbitrary<StorageFault> =>
   FastCheck.oneof(
     { arbitrary: FastCheck.record({ _tag: FastCheck.constantFrom(...instantFaults) }), weight: instantFaults.length },
     {
@@ -107,7 +108,7 @@ export const schedules = (messages: number, options: ScheduleOptions = {}): Arbi
   )
   const delivery = FastCheck.record({
     message: FastCheck.nat(toCount("The number of messages", messages) - 1),
-    worker: FastCheck.nat(toCount("workers", options.workers ?? 3) - 1),
+    worker: FastCheck.nat(workers - 1),
     after: maybe(pause, 40),
     fault: maybe(fault, 50),
     storageFaults: maybe(FastCheck.array(maybe(storageFaults(options), 45), { minLength: 1, maxLength: 4 }), 55)

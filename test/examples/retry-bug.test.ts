@@ -7,5 +7,5 @@ it("catches the handler that makes a new idempotency key in each run, and passes
   expect(stdout).toMatch(/^The buggy handler fails: "charge o-\d" took effect 2 times\nIts idempotency key changed/)
   expect(stdout.match(/\* charge o-\d \(key /g)!.length).toBeGreaterThanOrEqual(2)
   expect(stdout).toContain("pass seed: 1\n")
-  expect(stdout).toMatch(/The fixed handler passes 100 schedules\.\n$/)
+  expect(stdout).toMatch(/The fixed handler passes\.\n$/)
 })

@@ -40,6 +40,17 @@ const found: Record<string, Scenario> = {
   "a renewal that lands after a short retention leaves no claim behind": scenario({ retention: 200 }, [
     { message: 0, storageFaults: [undefined, { _tag: "SlowReply", duration: "1100 millis" }] }
   ]),
+  "grace ends on time after a slow claim": scenario(
+    {},
+    [
+      {
+        message: 0,
+        fault: { _tag: "Interrupt", step: 1, delay: "1 millis" },
+        storageFaults: [{ _tag: "Delay", duration: "1 second" }]
+      }
+    ],
+    { scripts: [{ takes: 0, ends: "hang", stubborn: false }] }
+  ),
   "a scoped claim is released only once the work that is forked in its Scope has stopped": scenario(
     {},
     [

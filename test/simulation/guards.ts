@@ -34,7 +34,7 @@ export const realGuard: Guard = (work, call) => {
   const { message, tier } = call
   const options = optionsOf(call)
   const forTier = { ...options, key: () => message.id, fingerprint: () => message.amount }
-  const handler = (_: typeof message) => work
+  const handler: (_: typeof message) => Work = () => work
   switch (tier) {
     case "withIdempotency":
       return withIdempotency(work, options)

@@ -29,8 +29,9 @@ for (const rule of new Set(failures.map((failure) => failure.rule))) {
     `\n${await explain(seeds[0]!, rule)}\n${seeds.length} seeds break this rule: ${seeds.slice(0, 10).join(", ")}`
   )
 }
-if (missed.length > 0) console.log(`\nNever reached: ${missed.join("; ")}`)
+const isIncomplete = missed.length > 0 && count >= enoughForEveryBranch
+if (isIncomplete) console.log(`\nNever reached: ${missed.join("; ")}`)
 console.log(
   `\n${count - failures.length} of ${count} schedules passed, in ${((user + system) / 1e6).toFixed(1)} s of CPU`
 )
-process.exitCode = failures.length > 0 || (missed.length > 0 && count >= enoughForEveryBranch) ? 1 : 0
+process.exitCode = failures.length > 0 || isIncomplete ? 1 : 0

@@ -218,6 +218,8 @@ export const rules = {
     for (const { confirmed, key, lapses, made, released, ttl } of facts.claims) {
       const lapse = lapses.at(-1)
       if (lapse === undefined || released !== undefined || (confirmed?.at ?? -1) > lapse - ttl) continue
+      // Its worker went away while it still waited for the reply.
+      if (facts.goneAt(made.worker) < Infinity && facts.troubled(made.worker, lapse, lapse)) continue
       // A rival took it before it could be settled.
       if (
         facts.claims.some((rival) => rival.key === key && rival.made.at >= lapse) &&

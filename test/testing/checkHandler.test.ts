@@ -83,10 +83,10 @@ describe("a correctly guarded handler passes", () => {
 })
 
 describe("it catches", () => {
-  it("an unguarded handler, and shrinks to one repeated delivery", async () => {
+  it("an unguarded handler, by one repeated delivery", async () => {
     const failure = await failureOf(checkHandler({ messages, handler: charge, seed }))
     expect(failure.problem).toMatch(/^"charge [ab]" took effect 2 times\nCheck that it is inside a guard/)
-    expect(failure.schedule.deliveries.length).toBeLessThanOrEqual(2)
+    expect(failure.schedule.deliveries.length).toBe(3)
     expect(failure.message).toContain(failure.timeline)
     expect(failure.message).toContain("seed: 1")
   })
@@ -123,7 +123,9 @@ describe("it catches", () => {
 
   it("a message that is lost by acking its duplicate in flight", async () => {
     const handler = QueueTier.withIdempotency(charge, { subscriber: "billing", unsafeDropInFlight: true })
-    expect((await failureOf(checkHandler({ messages, handler, seed }))).problem).toContain("never took effect")
+    const { problem, schedule } = await failureOf(checkHandler({ messages, handler, seed }))
+    expect(problem).toContain("never took effect")
+    expect(schedule.deliveries.filter(({ fault }) => fault !== undefined)).toHaveLength(1)
   })
 
   it("a step that repeats because a later one failed", async () => {
@@ -140,8 +142,8 @@ describe("it catches", () => {
 
   it("a handler that hangs, or waits in real time", async () => {
     const inRealTime = Effect.promise(() => new Promise((resolve) => setTimeout(resolve, 1)))
-    for (const effect of [Effect.never, inRealTime]) {
-      expect((await failureOf(checkHandler({ messages, handler: () => effect }))).problem).toContain("never ended")
+    for (const handler of [() => Effect.never, () => inRealTime, guard(() => inRealTime)]) {
+      expect((await failureOf(checkHandler({ messages, handler }))).problem).toContain("Time is virtual here")
     }
   })
 })
@@ -169,8 +171,28 @@ describe("the repeat after a crash", () => {
   })
 })
 
+// No single fault shows this bug: it takes the second message to overtake the first.
+const orderBound = {
+  messages,
+  layer: ledger,
+  handler: guard((order) => Effect.map(Ledger, (rows) => void rows.push(order.id))),
+  invariant: () => Effect.map(Ledger, (rows) => rows.join() === "a,b")
+}
+
+it("shrinks a random schedule to the one delivery that matters", async () => {
+  const { schedule } = await failureOf(checkHandler({ ...orderBound, seed }))
+  expect(JSON.parse(JSON.stringify(schedule))).toEqual({ deliveries: [{ message: 1, worker: 0 }] })
+})
+
+it("finds a crash between any two steps, whatever the seed", async () => {
+  const steps = (order: Order) => Effect.forEach([1, 2, 3, 4, 5], (step) => chargeWithKey({ id: order.id + step }))
+  const handler = guard((order) => Effect.zipRight(steps(order), charge(order)))
+  const { problem } = await failureOf(checkHandler({ messages, handler, exactlyOnce: true }))
+  expect(problem).toContain('"charge a" took effect 2 times')
+})
+
 it("repeats a failure from its seed, or from its schedule as JSON", async () => {
-  const options = { messages, handler: charge }
+  const options = orderBound
   const first = await failureOf(checkHandler(options))
   expect((await failureOf(checkHandler({ ...options, seed: first.seed }))).message).toBe(first.message)
   const schedule = JSON.parse(JSON.stringify(first.schedule))

@@ -9,7 +9,7 @@ import { isIdempotencyError, type NextStep } from "../../Errors.js"
 import type { DurationInput } from "../../internal/options.js"
 import type { Storage } from "../../Storage.js"
 import { makeNetwork, millisOf } from "../faults.js"
-import type { Delivery, DeliveryFault, Schedule } from "../schedules.js"
+import { type Delivery, type DeliveryFault, type Schedule, workers } from "../schedules.js"
 import type { Log } from "./Log.js"
 import { type Trap, Worker, type World } from "./Worker.js"
 
@@ -28,7 +28,7 @@ export const currentAttempt: FiberRef.FiberRef<Attempt | undefined> = FiberRef.u
 )
 
 // The pauses triple, so the last one outlasts any sane claim.
-export const maxRedeliveries = 14
+const maxRedeliveries = 14
 const firstPause = 250
 
 const nextStep = (exit: Exit.Exit<unknown, unknown>): NextStep => {
@@ -113,7 +113,7 @@ export class Transport<R> {
       if (isRedelivered) return
       isRedelivered = true
       this.#later(firstPause * 3 ** redeliveries, () => {
-        if (!this.#settled.has(message)) this.#deliver({ message, worker: (slot + 1) % 3 }, redeliveries + 1)
+        if (!this.#settled.has(message)) this.#deliver({ message, worker: (slot + 1) % workers }, redeliveries + 1)
       })
     }
     this.#unacked.set(attempt, redeliver)
