@@ -40,7 +40,7 @@ const processes = names.flatMap((name) =>
 const until = async (condition: () => boolean | Promise<boolean>) => {
   while (!(await condition())) {
     for (const each of processes) each.checkStarts()
-    await sleep(50)
+    await sleep(100)
   }
 }
 
