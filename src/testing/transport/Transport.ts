@@ -118,6 +118,7 @@ export class Transport<R> {
     }
     this.#unacked.set(attempt, redeliver)
     this.#count(1)
+    if (worker.isStill) redeliver()
     worker.storageFaults.push(...storageFaults)
     const interrupt = (): void => {
       if (!this.#unacked.has(attempt) || worker.state === "crashed") return
