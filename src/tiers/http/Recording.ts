@@ -29,6 +29,9 @@ export interface Recording {
   readonly abandon: () => void
 }
 
+const notStored =
+  "A streamed response was not stored: it broke off, passed maxResultBytes or maxRun, or storage failed. Retries get 410"
+
 const keyOf = (id: string): string => spaceOf("http", "body").key(id) as string
 
 /** Claims the body's record, so that from the request's confirm onwards a retry can tell "not yet" from "never". */
@@ -66,6 +69,7 @@ export const record = (
       Storage.Storage
     >
     const keeper = yield* claim.pipe(
+      Effect.tapError(() => Effect.logWarning(notStored)),
       Effect.exit,
       Effect.tap(abandon),
       Effect.zipRight(claimed.open),

@@ -1,4 +1,5 @@
 const maxDepth = 500
+const maxValues = 1_000_000
 // A longer exponent could not be added to exactly.
 const maxExponentLength = 15
 
@@ -10,8 +11,9 @@ const [quote, backslash, comma, colon, zero] = [code('"'), code("\\"), code(",")
 const [openArray, closeArray, openObject, closeObject] = [code("["), code("]"), code("{"), code("}")]
 
 /**
- * One spelling for each JSON value; none for text that is not JSON, or nests deeper than 500. `JSON.parse` cannot serve:
- * it rounds numbers to doubles and drops repeated names. Digests of this form are stored, so it can never change.
+ * One spelling for each JSON value; none for text that is not JSON, nests deeper than 500 or holds over a million values.
+ * `JSON.parse` cannot serve: it rounds numbers to doubles and drops repeated names. Digests of this form are stored, so
+ * it can never change.
  */
 export const canonicalJson = (text: string): string | undefined => {
   const reader = new Reader(text)
@@ -31,6 +33,7 @@ const byName = (a: Member, b: Member): number => (a[0] < b[0] ? -1 : a[0] > b[0]
 class Reader {
   readonly #text: string
   #at = 0
+  #values = 0
 
   constructor(text: string) {
     this.#text = text
@@ -44,6 +47,7 @@ class Reader {
   }
 
   value(depth: number): string {
+    if (++this.#values > maxValues) throw new SyntaxError()
     const first = this.peek()
     if (first === quote) return this.#string()
     if (first !== openArray && first !== openObject) return this.#number() ?? this.#literal()

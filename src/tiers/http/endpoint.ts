@@ -6,7 +6,7 @@ import * as Context from "effect/Context"
 import { identity } from "effect/Function"
 import * as Schema from "effect/Schema"
 import { kinds, Problem, problemJson, type Reason, toBody, typePrefix } from "./Problem.js"
-import { keyHeader, maxKeyLength } from "./protocol.js"
+import { isTransient, keyHeader, maxKeyLength } from "./protocol.js"
 
 const reasons = Object.keys(kinds) as Array<Reason>
 
@@ -92,7 +92,9 @@ const document = (operation: Operation, required: boolean, replays: boolean): Op
         "Retry-After": header("Seconds to wait before a retry with the same key", { type: "integer" })
       }),
       ...(replays &&
-        status < 500 && { "Idempotent-Replayed": header("Set on a replay", { type: "string", enum: ["true"] }) })
+        !isTransient(status) && {
+          "Idempotent-Replayed": header("Set on a replay", { type: "string", enum: ["true"] })
+        })
     }
     // The platform files errors that share a status under one media type.
     const shared = statuses.includes(status as never) ? Object.values(response.content ?? {})[0] : undefined

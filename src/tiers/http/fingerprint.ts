@@ -11,6 +11,8 @@ import type { MIMEType } from "node:util"
 import { canonicalJson } from "./canonicalJson.js"
 import { parseMediaType, partsOf } from "./multipart.js"
 
+// Past these, parsing would cost far more than the bytes do.
+const maxFields = 100_000
 const maxParts = 1000
 // What a decoder leaves of bytes that are not UTF-8. Two such texts may stand for different bytes.
 const replacement = "\ufffd"
@@ -66,7 +68,7 @@ const json = (body: Buffer): string => {
 const form = (body: Buffer): string => {
   const text = body.toString()
   if (notAForm.test(text)) return json(body)
-  const fields = sortedFields(text)
+  const fields = count(body, "&", maxFields) < maxFields ? sortedFields(text) : undefined
   return fields === undefined ? bytes(body) : `form:${digest(fields)}`
 }
 
@@ -78,24 +80,32 @@ const sortedFields = (text: string): string | undefined => {
   return sorted.includes(encodeURIComponent(replacement)) ? undefined : sorted
 }
 
+/** How often a text occurs, up to `most`. */
+const count = (body: Buffer, text: string, most: number): number => {
+  let found = 0
+  for (let at = body.indexOf(text); at !== -1 && found < most; at = body.indexOf(text, at + text.length)) found++
+  return found
+}
+
 const multipart = (body: Buffer, type: MIMEType): Effect.Effect<string> => {
-  const withoutBoundary = (): string => {
-    const boundary = type.params.get("boundary")
-    return boundary ? `split:${digest(body.toString("latin1").replaceAll(`--${boundary}`, "\u0100"))}` : bytes(body)
-  }
-  if (type.subtype !== "form-data") return Effect.sync(withoutBoundary)
+  const boundary = type.params.get("boundary")
+  if (!boundary) return Exit.succeed(bytes(body))
+  // Latin-1 never gives U+0100, so it cannot be mistaken for content.
+  const withoutBoundary = (): string => `split:${digest(body.toString("latin1").replaceAll(`--${boundary}`, "\u0100"))}`
+  const expected = count(body, `--${boundary}`, maxParts + 2) - 1
+  if (type.subtype !== "form-data" || expected > maxParts) return Effect.sync(withoutBoundary)
   return partsOf(body, String(type)).pipe(
-    Stream.take(maxParts + 1),
     Stream.mapEffect(describePart),
     Stream.runCollect,
     // The application's own multipart settings must not change a fingerprint.
-    Effect.mapInputContext((_: Context.Context<never>) => Context.empty()),
+    Effect.mapInputContext((_context: Context.Context<never>) => Context.empty()),
     Effect.matchCause({
       onFailure: withoutBoundary,
       onSuccess: (chunk) => {
         const parts = Chunk.toArray(chunk).sort((a, b) => (a[0] < b[0] ? -1 : a[0] > b[0] ? 1 : 0))
         const text = JSON.stringify(parts)
-        return parts.length > maxParts || text.includes(replacement) ? withoutBoundary() : `parts:${digest(text)}`
+        // The parser skips some malformed parts without a word.
+        return parts.length !== expected || text.includes(replacement) ? withoutBoundary() : `parts:${digest(text)}`
       }
     })
   )

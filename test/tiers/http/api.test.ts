@@ -4,6 +4,7 @@ import {
   HttpApiBuilder,
   HttpApiClient,
   HttpApiEndpoint,
+  HttpApiError,
   HttpApiGroup,
   HttpApiMiddleware,
   HttpApiSchema,
@@ -127,6 +128,23 @@ it.each([
   for (const user of ["alice", null, "alice"]) answers.push(await read(await fetch(toRequest(url, { user }))))
   expect(answers).toMatchObject([{ status: 204 }, { status: 401, replayed: false }, { status: 204, replayed: true }])
   expect(checks).toBe(3)
+})
+
+it("keeps an API's own errors apart from problems of the same status", async () => {
+  const described = apiOf(declared.addError(HttpApiError.Conflict).addError(Schema.String, { status: 422 }))
+  const errors = [new HttpApiError.Conflict(), "too much"]
+  const group = HttpApiBuilder.group(described, "g", (handlers) =>
+    handlers
+      .handle("charge", () => Effect.fail(errors.shift()))
+      .pipe(HttpTier.guardHandlers(described, { principal: null }))
+  )
+  const { url } = await served(described, Layer.provide(group, MemoryStorage.layer()))
+  await Effect.gen(function* () {
+    const transformClient = HttpTier.withRetries({ attempts: 1 })
+    const client = yield* HttpApiClient.make(described, { baseUrl: url, transformClient })
+    expect(yield* Effect.flip(client.g.charge())).toBeInstanceOf(HttpApiError.Conflict)
+    expect(yield* Effect.flip(client.g.charge())).toBe("too much")
+  }).pipe(Effect.provide(FetchHttpClient.layer), Effect.runPromise)
 })
 
 it("does not start with only one of idempotent and guardHandlers", async () => {

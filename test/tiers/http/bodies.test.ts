@@ -93,6 +93,7 @@ const cases = {
     [parts("yy", [field("a", "\xe9")])],
     [parts("x", [field("a", "\xe8")])]
   ],
+  "part without headers": [parts("x", ["one"]), [parts("yy", ["one"])], [parts("x", ["two"])]],
   "many parts": [parts("x", many("1")), [parts("yy", many("1"))], [parts("x", many("2"))]],
   "multipart/mixed": [
     parts("x", ["\r\n1"], "mixed"),

@@ -1,6 +1,7 @@
-import { FastCheck as fc } from "effect"
+import { Effect, FastCheck as fc, Stream } from "effect"
 import { describe, expect, it } from "vitest"
 import { canonicalJson } from "../../../src/tiers/http/canonicalJson.js"
+import { partsOf } from "../../../src/tiers/http/multipart.js"
 import { parseKey } from "../../../src/tiers/http/protocol.js"
 
 const runs = { seed: 4, numRuns: 3000 }
@@ -67,6 +68,23 @@ describe("canonical JSON", () => {
     const nested = (depth: number) => "[".repeat(depth) + "]".repeat(depth)
     expect([canonicalJson(nested(500)), canonicalJson(nested(501))]).toEqual([nested(500), undefined])
   })
+})
+
+it("comes to the end of any damaged multipart body", async () => {
+  const file = 'content-disposition: form-data; name="a"; filename="f"\r\n\r\n'
+  const pieces = fc.array(fc.constantFrom("\r\n--x", "\r\n--x--", "\r\n", "--", "a", file, `\r\n--x\r\n${file}`), {
+    maxLength: 12
+  })
+  let files = 0
+  const property = fc.asyncProperty(pieces, async (chosen) => {
+    const drained = Stream.runForEach(
+      partsOf(Buffer.from(chosen.join("")), "multipart/form-data; boundary=x"),
+      (part) => (part._tag === "File" ? Effect.tap(Stream.runDrain(part.content), () => files++) : Effect.void)
+    )
+    await Effect.runPromise(Effect.timeout(Effect.either(drained), "30 seconds"))
+  })
+  await fc.assert(property, { ...runs, numRuns: 500 })
+  expect(files).toBeGreaterThan(50)
 })
 
 describe("the key header", () => {

@@ -97,6 +97,18 @@ describe.each(setups)("$name", (setup) => {
     expect([events, app.runs()]).toEqual([["stream ended", "scope closed"], 1])
   })
 
+  it("records a file whose client hung up before the handler returned", async () => {
+    const stop = gate()
+    const app = await start(setup, () => Effect.zipRight(stop.pass, HttpServerResponse.file(file)))
+    const client = new AbortController()
+    app.send({ signal: client.signal }).catch(() => {})
+    await stop.reached
+    client.abort()
+    await sleep(50)
+    stop.open()
+    expect([(await app.settled()).bytes, app.runs()]).toEqual([readFileSync(file), 1])
+  })
+
   it("does not run again, or replay half a body, after a stream fails midway", async () => {
     const broken = [
       () => HttpServerResponse.stream(Stream.concat(chunks("a"), Stream.fail("disk"))),
