@@ -53,9 +53,9 @@ export class Alarm {
     this.#ring = ring
   }
 
-  /** Rings no later than `at`. */
+  /** Rings no later than `at`. `now` may be stale: the clock is read only if a timer has to be made. */
   set(at: number, now: number): void {
-    this.#arm(Math.min(at, now + linger), now)
+    this.#arm(Math.min(at, now + linger))
   }
 
   /** Nothing is due any more. A near ring is left to fire, so that a run of short calls shares one timer. */
@@ -70,8 +70,9 @@ export class Alarm {
     this.#distant = false
   }
 
-  #arm(at: number, now: number): void {
+  #arm(at: number): void {
     if (at >= this.#at) return
+    const now = this.#background.now()
     this.cancel()
     this.#at = at
     this.#distant = at > now + linger
@@ -84,7 +85,6 @@ export class Alarm {
   #fire(): void {
     this.#sleeper = undefined
     this.cancel()
-    const now = this.#background.now()
-    this.#arm(this.#ring(now), now)
+    this.#arm(this.#ring(this.#background.now()))
   }
 }
