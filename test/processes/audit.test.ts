@@ -60,7 +60,12 @@ describe("the ledger's audit", () => {
       [fault("dataLoss", 0), healed(10), handle("a", 20), handle("b", 5000)],
       "yet repeated"
     ],
-    ["a lapse with no fault", [begin("a", 0), stall("a", 5, 50), handle("b", 1100)], "nothing in its way"],
+    ["a lapse with no fault", [begin("a", 0), handle("b", 1100)], "nothing in its way"],
+    [
+      "a lapse with brief stalls",
+      [begin("a", 0), stall("a", 5, 250), stall("a", 9, 260), handle("b", 1100)],
+      "nothing in"
+    ],
     [
       "a lapse while another worker was killed",
       [begin("a", 0), fault("kill", 5, "c"), handle("b", 1100)],

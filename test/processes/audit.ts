@@ -33,6 +33,16 @@ const overlap = (a: Span, b: Span) => a.from <= b.to && b.from <= a.to
 /** Neither write can have run out before the other was made, so a sound store would have refused one. */
 const collide = (a: Write, b: Write) => a.at < b.until - clockSlack && b.at < a.until - clockSlack
 
+/** How much of `window` lies in at least one of `spans`. */
+const covered = (spans: ReadonlyArray<Span>, window: Span) => {
+  let [total, reached] = [0, window.from]
+  for (const { from, to } of spans.toSorted((a, b) => a.from - b.from)) {
+    total += Math.max(0, Math.min(to, window.to) - Math.max(from, reached))
+    reached = Math.max(reached, to)
+  }
+  return total
+}
+
 const faultsIn = (lines: ReadonlyArray<Line>) => {
   const faults: Array<{ kind: FaultKind; victim: string | undefined; from: number; to: number }> = []
   for (const line of lines) {
@@ -99,10 +109,9 @@ export const audit = (lines: ReadonlyArray<Line>, ids: ReadonlyArray<string>) =>
       .filter((fault) => (fault.victim ?? effect.by) === effect.by && overlap(fault, held))
       .flatMap((fault) => lapseCauses[fault.kind] ?? [])
     if (cause !== undefined) return { cause }
-    const long = (first.until - first.sent) / 10
-    const stalled = stalls.some(
-      ({ at, by, from }) => by === effect.by && at - from >= long && overlap({ from, to: at }, held)
-    )
+    // A renewal has two thirds of a lifetime to get through, and the shortest stalls are not written down.
+    const own = stalls.filter(({ by }) => by === effect.by).map(({ at, from }) => ({ from, to: at }))
+    const stalled = claims.some(({ sent, until }) => covered(own, { from: sent, to: until }) >= (until - sent) / 3)
     return stalled ? { cause: "stalled" } : { problem: "let its claim lapse with nothing in its way" }
   }
 

@@ -1,10 +1,17 @@
 import { afterAll, describe, expect, it } from "vitest"
 import { endSpareWorkers } from "../../processes/crew.js"
+import { type Line, only } from "../../processes/ledger.js"
 import { durableServers, shortClaim, startRun, three } from "./run.js"
 
 afterAll(endSpareWorkers)
 
-// The other workers' parked handlers outlast their claims too, and only renewal keeps them from being repeated.
+// The other workers' parked handlers outlast their claims too, and only renewal keeps them from being repeated. On an
+// overloaded machine the audit alone could put a missing renewal down to a stall.
+const renewedWhileParked = (lines: ReadonlyArray<Line>) =>
+  only(lines, "parked").some(({ at, run }) =>
+    only(lines, "claimed").some((claim) => claim.run === run && claim.sent > at)
+  )
+
 describe.each(durableServers)("workers on $name", ({ at, start }) => {
   it("are frozen with SIGSTOP past their claims", async () => {
     const run = await startRun(three(at((await start()).port)), { options: { claimTtl: shortClaim } })
@@ -16,7 +23,8 @@ describe.each(durableServers)("workers on $name", ({ at, start }) => {
       victim.resume()
       await run.letGo()
     }
-    const { repeats } = await run.finish()
+    const { lines, repeats } = await run.finish()
+    expect(renewedWhileParked(lines)).toBe(true)
     expect(repeats.frozen).toBeGreaterThan(0)
   })
 
@@ -30,7 +38,8 @@ describe.each(durableServers)("workers on $name", ({ at, start }) => {
       await run.takeover(parked)
       await run.letGo()
     }
-    const { repeats } = await run.finish()
+    const { lines, repeats } = await run.finish()
+    expect(renewedWhileParked(lines)).toBe(true)
     expect(repeats.killed).toBeGreaterThan(0)
   })
 })
