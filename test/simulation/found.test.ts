@@ -51,6 +51,19 @@ const found: Record<string, Scenario> = {
     ],
     { scripts: [{ takes: 0, ends: "hang", stubborn: false }] }
   ),
+  "renewal starts on time after a slow claim": scenario(
+    { claimTtl: 900 },
+    [
+      {
+        message: 0,
+        storageFaults: [
+          { _tag: "Delay", duration: "460 millis" },
+          { _tag: "SlowReply", duration: "650 millis" }
+        ]
+      }
+    ],
+    { scripts: [{ takes: 7000, ends: "succeed", stubborn: false }] }
+  ),
   "a scoped claim is released only once the work that is forked in its Scope has stopped": scenario(
     {},
     [

@@ -56,8 +56,12 @@ it.effect("runs no finalizer of a crashed worker, whose five-minute claim then l
 it.effect("lets a frozen worker carry on after its key was taken", () =>
   Effect.gen(function* () {
     const fault = { _tag: "Freeze", step: 3, duration: "30 minutes" } as const
-    const { deliveries } = yield* onTestClock(guarded, of({ message: 1 }, { message: 0, after: "1 second", fault }))
-    expect(deliveries.at(-1)!.exit).toMatchObject(Exit.fail({ _tag: "ClaimLost", reason: "taken" }))
+    const { effects, timeline } = yield* onTestClock(
+      guarded,
+      of({ message: 1 }, { message: 0, after: "1 second", fault })
+    )
+    expect(effects).toEqual(["b", "a", "a"])
+    expect(timeline).toContain("1801.001s  worker 1  delivery 2 fails with ClaimLost (taken)")
   })
 )
 
