@@ -93,7 +93,8 @@ const refusalOf = (error: IdempotencyError): Refusal => {
     case "KeyReused":
       return {
         reason: "key-reused",
-        detail: "This key was first sent with another method, path, query or body. Send a new request under a new key."
+        detail:
+          "This key was first sent with another method, path, query, body or Authorization. Send a new request under a new key."
       }
     case "ResultUnavailable":
       return unavailable(

@@ -39,6 +39,16 @@ export const fingerprintOf = (request: HttpServerRequest, body: Buffer): Effect.
   return Exit.succeed(prefix + read(body))
 }
 
+/**
+ * Goes before the fingerprint, in case authentication sits inside the guard, where a replay would skip it. Without a
+ * principal, only the same credentials show the same caller. With one a token may be renewed, but not left out.
+ */
+export const credentialsOf = ({ headers }: HttpServerRequest, hasPrincipal: boolean): string => {
+  const { authorization } = headers
+  if (authorization === undefined) return "anonymous "
+  return hasPrincipal ? "" : `${digest(authorization)} `
+}
+
 const target = (originalUrl: string): string => {
   const url = originalUrl.startsWith("/") ? originalUrl : originalUrl.replace(origin, "")
   const mark = url.indexOf("?")

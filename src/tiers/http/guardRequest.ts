@@ -9,7 +9,7 @@ import { type IdempotencyError, isIdempotencyError } from "../../Errors.js"
 import { spaceOf } from "../../guard/Space.js"
 import { guard } from "../../Idempotency.js"
 import { andThen } from "../../internal/andThen.js"
-import { fingerprintOf } from "./fingerprint.js"
+import { credentialsOf, fingerprintOf } from "./fingerprint.js"
 import { type App, FirstRun, released, type Respond } from "./FirstRun.js"
 import { keepBody } from "./keepBody.js"
 import type { Settings } from "./Options.js"
@@ -72,7 +72,9 @@ export const guardRequest = (route: Route, settings: Settings): App => {
         if (!Buffer.isBuffer(body)) return Exit.succeed(toResponse(body))
         keepBody(request, body)
         // A hang-up interrupts this fiber. The handler has one of its own, which `maxRun` and shutdown still stop.
-        return andThen(fingerprintOf(request, body), (print) => Effect.uninterruptible(run(fiber, request, key, print)))
+        return andThen(fingerprintOf(request, body), (print) =>
+          Effect.uninterruptible(run(fiber, request, key, credentialsOf(request, principal !== null) + print))
+        )
       })
     })
   })

@@ -127,6 +127,22 @@ describe("the router's form", () => {
     expect((await send({ path: "/right" })).text).toBe('{"run":1}')
   })
 
+  it("replays nothing past authentication that it cannot see", async () => {
+    const auth = Effect.provideServiceEffect(User, authenticate)
+    const byHeader = HttpTier.withIdempotency({ principal: ({ headers }) => headers["x-tenant"] })
+    const router = HttpRouter.empty.pipe(
+      HttpRouter.post("/charge", anyone(auth(counter()))),
+      HttpRouter.post("/tenant", byHeader(auth(counter())))
+    )
+    const send = await serve(HttpServer.serve(router))
+    const statuses = []
+    for (const user of ["alice", null, "mallory", "alice"]) statuses.push((await send({ user })).status)
+    expect(statuses).toEqual([201, 422, 422, 201])
+    const asTenant = (user) => send({ path: "/tenant", user, headers: { "x-tenant": "t" } })
+    expect([(await asTenant("alice")).status, (await asTenant(null)).status]).toEqual([201, 422])
+    expect((await asTenant("alice-with-a-renewed-token")).replayed).toBe(true)
+  })
+
   it("tells mounted routers apart by their full path", async () => {
     const inner = HttpRouter.empty.pipe(HttpRouter.post("/charge", counter()), HttpRouter.use(anyone))
     const send = await serve(
