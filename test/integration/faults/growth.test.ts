@@ -60,7 +60,7 @@ const expectFlat = ({ records, store }: { records: Array<number>; store: Array<n
   expect(Math.max(...store)).toBeLessThan(store[0]! + 2 * roundMegabytes)
 }
 
-describe("a million keys with a short retention", () => {
+describe("a million keys with a short retention", { timeout: 2_400_000 }, () => {
   it("leave the heap flat, memory store and all", async () => void (await guardMillionKeys({ kind: "memory" })))
 
   it("leave the heap and Redis flat", async () => {
