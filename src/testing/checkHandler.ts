@@ -18,16 +18,21 @@ import { Log } from "./transport/Log.js"
 import { brief, timelineOf } from "./transport/timeline.js"
 import { VirtualTime } from "./VirtualTime.js"
 
+type Services<R, RI> = NoInfer<Exclude<R | RI, Storage>>
+
+/** Demands `layer` where the handler or the invariant needs a service. */
+type LayerIfNeeded<R, RI> = [Exclude<R | RI, Storage>] extends [never] ? unknown : { readonly layer: unknown }
+
 /** What to check, and how hard. */
-export interface CheckOptions<M, R> extends Consumer<M, NoInfer<R>>, ScheduleOptions {
+export interface CheckOptions<M, R, RI = never> extends Consumer<M, R>, ScheduleOptions {
   /** The handler's services. It is built anew for each run and shared by the workers, so keep fake state in it. */
-  readonly layer?: Layer.Layer<R, unknown> | undefined
+  readonly layer?: Layer.Layer<Services<R, RI>, unknown> | undefined
   /**
    * Judges the state at the end of a run, given the effects that took place: `false`, a throw or a failure is a broken
    * invariant. Unless `exactlyOnce` is set, it is not asked after a run that was cut short, which may repeat.
    */
   readonly invariant?:
-    | ((effects: ReadonlyArray<string>) => boolean | void | Effect.Effect<boolean | void, unknown, NoInfer<R>>)
+    | ((effects: ReadonlyArray<string>) => boolean | void | Effect.Effect<boolean | void, unknown, RI>)
     | undefined
   /** Allows no repeat even after a crash, a lapsed claim or a spent `grace`. That takes `downstreamKey`. Default false. */
   readonly exactlyOnce?: boolean | undefined
@@ -77,7 +82,9 @@ interface Trial {
  * @example
  * it("bills once", () => checkHandler({ messages: [{ id: "a" }, { id: "b" }], handler: onOrder, layer: FakeBank }))
  */
-export const checkHandler = async <M, R = never>(options: CheckOptions<M, R>): Promise<void> => {
+export const checkHandler = async <M, R = never, RI = never>(
+  options: CheckOptions<M, R, RI> & LayerIfNeeded<R, RI>
+): Promise<void> => {
   const { messages, seed = randomInt(2 ** 31) } = options
   if (!Number.isSafeInteger(seed)) throw new RangeError(`seed must be a whole number, not ${brief(seed)}`)
   const numRuns = toCount("runs", options.runs ?? 100)
@@ -112,13 +119,14 @@ export const checkHandler = async <M, R = never>(options: CheckOptions<M, R>): P
   if (failure !== undefined) throw failure
 }
 
-const tryOnce = async <M, R>(
-  options: CheckOptions<M, R>,
+const tryOnce = async <M, R, RI>(
+  options: CheckOptions<M, R, RI>,
   schedule: Schedule,
   seed: number,
   expected: ReadonlyArray<string>
 ): Promise<Trial> => {
-  const { exactlyOnce, invariant, layer = Layer.empty as Layer.Layer<R>, messages } = options
+  const { exactlyOnce, invariant, messages } = options
+  const layer = (options.layer ?? Layer.empty) as Layer.Layer<R | RI, unknown>
   const time = new VirtualTime()
   const log = new Log(() => time.unsafeCurrentTimeMillis())
   let effects: ReadonlyArray<string> = []
