@@ -75,6 +75,8 @@ export class Subscription {
   /** Waits until every message is settled. Closing the channel before its connection lets the last acks out. */
   async close(): Promise<void> {
     await Promise.all(this.#unsettled)
+    // A busy quorum queue has its channel keep acks back, and a close would drop them. Asking the queue lets it catch up.
+    await this.#channel.checkQueue(this.#queue)
     await this.#channel.close()
   }
 

@@ -44,6 +44,16 @@ const pullFrom = async (source: Source, { close, nats }: Link, runner: Runner): 
   let onRoom: (() => void) | undefined
   let pull: ConsumerMessages | undefined
 
+  // The client writes to its socket in the next microtask, which would make a system call of every ack.
+  const finished: Array<JsMsg> = []
+  const sendAcks = (): void => {
+    try {
+      for (const message of finished.splice(0)) message.ack()
+    } catch (error) {
+      runner.warn("Finished messages could not be acked, and will be skipped when they return", error)
+    }
+  }
+
   const receive = (message: JsMsg): void => {
     let isActive = true
     active++
@@ -54,7 +64,7 @@ const pullFrom = async (source: Source, { close, nats }: Link, runner: Runner): 
     const held = {
       delivery: deliveryOf(message, origin),
       isLost: () => nats.isClosed(),
-      ack: () => message.ack(),
+      ack: () => void (finished.push(message) === 1 && process.nextTick(sendAcks)),
       deadLetter: (reason: string) => deadLetter(js, source.deadLetters, message, reason),
       stepAside,
       giveBack: async () =>
@@ -106,6 +116,7 @@ const pullFrom = async (source: Source, { close, nats }: Link, runner: Runner): 
     close: async () => {
       await bestEffort(pulling.then(() => Promise.all(unsettled.values())))
       clearInterval(keepAlive)
+      sendAcks()
       await close()
     }
   }

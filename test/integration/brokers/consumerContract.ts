@@ -211,9 +211,9 @@ export const consumerContract = (broker: () => Broker, postgres: () => Server) =
         const worker = await consume(queue, undefined, { attempts: 1, concurrency: 2, format: "envelope" })
         const ids = Array.from({ length: 12 }, (_, n) => `held-${n}`)
         const release = Effect.unsafeMakeLatch()
-        const first = QueueTier.batch((_: { id: string }) => Effect.zipRight(release.await, Effect.fail("died")), {
-          subscriber: queue
-        })
+        const doomed: (message: { id: string }) => Effect.Effect<void, string> = () =>
+          Effect.zipRight(release.await, Effect.fail("died"))
+        const first = QueueTier.batch(doomed, { subscriber: queue })
         const firstRuns = run(first(ids.map((id) => ({ id }))))
         await until("the first runs hold their keys", () => counted("runs", queue) === ids.length)
 
