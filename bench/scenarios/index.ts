@@ -1,4 +1,5 @@
 import type { Scenario } from "../harness/scenario.js"
+import { brokers } from "./brokers.js"
 import { bytes } from "./bytes.js"
 import { guard } from "./guard.js"
 import { http } from "./http.js"
@@ -17,5 +18,6 @@ export const scenarios: ReadonlyArray<Scenario> = [
   tierScenarios,
   bytes,
   wide,
+  brokers,
   stored
 ].flat()
