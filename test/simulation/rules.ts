@@ -1,4 +1,5 @@
 import type { SeenClaim } from "../../src/testing/transport/claims.js"
+import { only } from "../../src/testing/transport/Log.js"
 import type { Call, Facts, KnownRun } from "./Facts.js"
 
 /** Yields each breach of one rule. */
@@ -19,6 +20,16 @@ const stopTimes = (facts: Facts, run: KnownRun) => [
 const runBehind = (facts: Facts, call: Call) => facts.runs.find(({ id }) => id === call.got?.run)
 
 const gotResult = (call: Call) => call.got?._tag === "Receipt" || call.got?._tag === "Declined"
+
+/** The owner's claim landed after its own release, and the reply was lost: its worker cannot know of it. */
+const landedUnheard = (facts: Facts, owner: string) => {
+  const writes = only(facts.events, "Applied").filter(({ operation }) => operation.owner === owner)
+  const last = writes.at(-1)!
+  return (
+    writes.some(({ operation }) => operation._tag === "Release") &&
+    !facts.answers.some(({ index, operation }) => operation === last.operation && index > last.index)
+  )
+}
 
 /** The promise, rule by rule. Every exception has to be earned by a fault that the log shows. */
 export const rules = {
@@ -215,9 +226,10 @@ export const rules = {
 
   *"nothing is left behind"(facts) {
     yield* facts.history.leftBehind
-    for (const { confirmed, key, lapses, made, released, ttl } of facts.claims) {
+    for (const { confirmed, key, lapses, made, owner, released, ttl } of facts.claims) {
       const lapse = lapses.at(-1)
       if (lapse === undefined || released !== undefined || (confirmed?.at ?? -1) > lapse - ttl) continue
+      if (landedUnheard(facts, owner)) continue
       // Its worker went away while it still waited for the reply.
       if (facts.goneAt(made.worker) < Infinity && facts.troubled(made.worker, lapse, lapse)) continue
       // A rival took it before it could be settled.
