@@ -21,12 +21,13 @@ const runBehind = (facts: Facts, call: Call) => facts.runs.find(({ id }) => id =
 
 const gotResult = (call: Call) => call.got?._tag === "Receipt" || call.got?._tag === "Declined"
 
-/** The owner's claim landed after its own release, and the reply was lost: its worker cannot know of it. */
+/** The owner's claim landed after its caller had left, and the reply was lost: its worker cannot know of it. */
 const landedUnheard = (facts: Facts, owner: string) => {
   const writes = only(facts.events, "Applied").filter(({ operation }) => operation.owner === owner)
   const last = writes.at(-1)!
+  const caller = last.operation._tag === "Claim" ? facts.callOf(last.operation) : undefined
   return (
-    writes.some(({ operation }) => operation._tag === "Release") &&
+    (caller?.end?.index ?? Infinity) < last.index &&
     !facts.answers.some(({ index, operation }) => operation === last.operation && index > last.index)
   )
 }
@@ -274,6 +275,8 @@ const isExplained = (facts: Facts, call: Call, own: KnownRun | undefined): boole
     case "KeyReused":
       return own === undefined && rivals.some((claim) => facts.callOf(claim)!.amount !== amount)
     case "ClaimLost":
+      // A confirm that is sent twice can outlast a short retention, and meet the key's next holder.
+      if (got.reason === "taken" && (own?.claim?.confirmed?.at ?? Infinity) + facts.limits.retention <= at) return true
       if (own === undefined) return facts.history.scenario.tier === "claim" && isClosing
       return got.reason === "taken"
         ? facts.lapsedBy(own, at)
