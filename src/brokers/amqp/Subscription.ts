@@ -1,4 +1,5 @@
 import type { Channel, ConsumeMessage } from "amqplib"
+import { setTimeout as sleep } from "node:timers/promises"
 import { maxLostDeliveries } from "../shared/handling.js"
 import { envelopeMark } from "../shared/publisher.js"
 import type { Runner } from "../shared/Runner.js"
@@ -13,6 +14,8 @@ interface Window {
 }
 
 const maxAside = 1000
+// A channel that closes right after its acks loses the last of them on a busy quorum queue, and AMQP cannot confirm an ack.
+const ackLinger = 500
 
 const text = (value: unknown): string | undefined => (typeof value === "string" && value !== "" ? value : undefined)
 
@@ -44,6 +47,7 @@ export class Subscription {
   readonly #unsettled = new Set<Promise<void>>()
   #window: Window = { tag: undefined, aside: 0 }
   #aside = 0
+  #lastAck = -Infinity
   #isLost = false
   #end!: () => void
 
@@ -75,8 +79,7 @@ export class Subscription {
   /** Waits until every message is settled. Closing the channel before its connection lets the last acks out. */
   async close(): Promise<void> {
     await Promise.all(this.#unsettled)
-    // A busy quorum queue has its channel keep acks back, and a close would drop them. Asking the queue lets it catch up.
-    await this.#channel.checkQueue(this.#queue)
+    await sleep(Math.max(0, this.#lastAck + ackLinger - performance.now()))
     await this.#channel.close()
   }
 
@@ -104,7 +107,10 @@ export class Subscription {
 
   async #see(message: ConsumeMessage, window: Window): Promise<void> {
     const history = recall(message)
-    const ack = (): void => this.#channel.ack(message)
+    const ack = (): void => {
+      this.#lastAck = performance.now()
+      this.#channel.ack(message)
+    }
     const exchange = (progress: Progress): Promise<void> =>
       this.#copier.putBack(message, { ...progress, lost: history.lost }).then(ack)
     let isAside = false
