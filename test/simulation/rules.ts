@@ -231,8 +231,8 @@ export const rules = {
       const lapse = lapses.at(-1)
       if (lapse === undefined || released !== undefined || (confirmed?.at ?? -1) > lapse - ttl) continue
       if (landedUnheard(facts, owner)) continue
-      // Its worker went away while it still waited for the reply.
-      if (facts.goneAt(made.worker) < Infinity && facts.troubled(made.worker, lapse, lapse)) continue
+      // It lapsed while its worker still waited for the reply.
+      if (facts.troubled(made.worker, lapse, lapse)) continue
       // A rival took it before it could be settled.
       if (
         facts.claims.some((rival) => rival.key === key && rival.made.at >= lapse) &&
