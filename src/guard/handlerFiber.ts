@@ -1,3 +1,4 @@
+import type * as Cause from "effect/Cause"
 import * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
@@ -11,6 +12,25 @@ import type { Hold } from "../storage/Hold.js"
 import { type Call, currentHold } from "./Call.js"
 
 type Locals = FiberRefs.FiberRefs["locals"]
+
+// A failure travels as a value, so that Effect does not log it as unhandled.
+class Kept<E> {
+  readonly cause: Cause.Cause<E>
+
+  constructor(cause: Cause.Cause<E>) {
+    this.cause = cause
+  }
+}
+
+const keepCause = <E>(cause: Cause.Cause<E>): Effect.Effect<Kept<E>> => Exit.succeed(new Kept(cause))
+
+interface FiberInside {
+  readonly _fiberRefs: FiberRefs.FiberRefs
+  readonly currentRuntimeFlags: RuntimeFlags.RuntimeFlags
+}
+
+// Read, never written. The public `getFiberRefs` copies them all each time, which was a sixth of a call in memory.
+const insideOf = (fiber: Fiber.RuntimeFiber<unknown, unknown>): FiberInside => fiber as unknown as FiberInside
 
 const noRefs = FiberRefs.empty()
 
@@ -27,25 +47,26 @@ export const runHandler = <A, E, R>(
   const { caller, span } = call
   const callerContext = caller.currentContext
   const context = hold.provide(span === undefined ? callerContext : Context.add(callerContext, Tracer.ParentSpan, span))
-  const locals: Locals = new Map(caller.getFiberRefs().locals)
-  const runtimeFlags = RuntimeFlags.enable(caller.getFiberRef(FiberRef.currentRuntimeFlags), RuntimeFlags.Interruption)
+  const locals: Locals = new Map()
+  insideOf(caller)._fiberRefs.locals.forEach((stack, ref) => locals.set(ref, stack))
+  const refs = FiberRefs.unsafeMake(locals)
+  const runtimeFlags = RuntimeFlags.enable(insideOf(caller).currentRuntimeFlags, RuntimeFlags.Interruption)
   const runtime = Runtime.make({ context: context as Context.Context<R>, runtimeFlags, fiberRefs: noRefs })
-  // As an Exit, so that Effect does not log the handler's failure as unhandled.
-  const fiber = Runtime.runFork(runtime, Effect.exit(handler), {
+  const fiber = Runtime.runFork(runtime, Effect.catchAllCause(handler, keepCause), {
     updateRefs: (_, id) => {
       locals.set(currentHold, [[id, hold]])
       if (context !== callerContext) locals.set(FiberRef.currentContext, [[id, context]])
       locals.delete(FiberRef.interruptedCause)
-      return FiberRefs.unsafeMake(locals)
+      return refs
     }
   })
   const finished = fiber.unsafePoll()
-  if (finished !== null) return handBack(fiber, locals, finished)
+  if (finished !== null) return handBack(fiber, refs, finished)
 
   hold.onStop = () => fiber.unsafeInterruptAsFork(caller.id())
   if (hold.stopped !== undefined) hold.onStop()
   const ended = Effect.async<Exit.Exit<A, E>>((resume) => {
-    fiber.addObserver((exit) => resume(handBack(fiber, locals, exit)))
+    fiber.addObserver((exit) => resume(handBack(fiber, refs, exit)))
   })
   return Effect.catchAllCause(call.restore(ended), () => {
     hold.stopAfterGrace("grace")
@@ -55,14 +76,17 @@ export const runHandler = <A, E, R>(
 
 const handBack = <A, E>(
   fiber: Fiber.RuntimeFiber<unknown>,
-  before: Locals,
-  ended: Exit.Exit<Exit.Exit<A, E>>
+  before: FiberRefs.FiberRefs,
+  ended: Exit.Exit<A | Kept<E>>
 ): Effect.Effect<Exit.Exit<A, E>> => {
+  const failed = Exit.isSuccess(ended) && ended.value instanceof Kept ? ended.value : undefined
   let effect: Effect.Effect<Exit.Exit<A, E>> = Exit.succeed(
-    Exit.isSuccess(ended) ? ended.value : (ended as Exit.Exit<never>)
+    failed === undefined ? (ended as Exit.Exit<A>) : Exit.failCause(failed.cause)
   )
-  fiber.getFiberRefs().locals.forEach((stack, ref) => {
-    const previous = before.get(ref)
+  const after = insideOf(fiber)._fiberRefs
+  if (after === before) return effect
+  after.locals.forEach((stack, ref) => {
+    const previous = before.locals.get(ref)
     if (stack === previous || ref === FiberRef.currentRuntimeFlags || ref === FiberRef.interruptedCause) return
     const value: unknown = stack[0][1]
     if (value !== (previous === undefined ? FiberRefs.getOrDefault(noRefs, ref) : previous[0][1]))

@@ -48,7 +48,10 @@ export const layer = (options: UrlOptions | ClientOptions): Layer.Layer<Storage.
       if (options.client !== undefined && (options.keyPrefix !== undefined || options.url !== undefined)) {
         throw new TypeError("With a client, set keyPrefix and the url on that client, not on the Layer")
       }
-      const client = options.client === undefined ? yield* open(options, timeout) : options.client
+      const client =
+        options.client === undefined
+          ? yield* Effect.tap(open(options), (opened) => dropSilentLink(opened, timeout))
+          : options.client
       const check = Effect.tryPromise(async (signal) => {
         await ready(client, signal)
         if (options.allowEviction !== true) await Promise.all(masters(client).map(refuseEviction))
@@ -70,7 +73,7 @@ export const layerConfig = (
 ): Layer.Layer<Storage.Storage, StorageError | ConfigError> =>
   Layer.unwrapEffect(Effect.map(Config.unwrap(options), layer))
 
-const open = (options: UrlOptions, timeout: number): Effect.Effect<Redis, never, Scope.Scope> =>
+const open = (options: UrlOptions): Effect.Effect<Redis, never, Scope.Scope> =>
   Effect.acquireRelease(
     Effect.sync(() => {
       const given: unknown = Redacted.isRedacted(options.url) ? Redacted.value(options.url) : options.url
@@ -86,8 +89,7 @@ const open = (options: UrlOptions, timeout: number): Effect.Effect<Redis, never,
       const client = new Redis(url, {
         lazyConnect: true,
         keyPrefix: options.keyPrefix ?? "",
-        // A link that has gone silent, or a master that has become a replica, needs a new connection.
-        socketTimeout: Math.min(2 * timeout, 2 ** 31 - 1),
+        // A master that has become a replica needs a new connection.
         reconnectOnError: (error) => error.message.includes("READONLY")
       })
       // Callers get these as StorageError; unheard, ioredis would print each one.
@@ -95,6 +97,19 @@ const open = (options: UrlOptions, timeout: number): Effect.Effect<Redis, never,
     }),
     (client) => Effect.sync(() => client.disconnect())
   )
+
+// What ioredis's socketTimeout does, without its timer for every command.
+const dropSilentLink = (client: Redis, timeout: number): Effect.Effect<void, never, Scope.Scope> => {
+  let waitingAt: number | undefined
+  const check = (): void => {
+    const heard = client.stream?.bytesRead
+    const isWaiting = client.commandQueue.length > 0
+    if (isWaiting && waitingAt === heard) client.stream?.destroy()
+    waitingAt = isWaiting && waitingAt !== heard ? heard : undefined
+  }
+  const timer = setInterval(check, Math.min(timeout, 2 ** 31 - 1)).unref()
+  return Effect.addFinalizer(() => Effect.sync(() => clearInterval(timer)))
+}
 
 const ready = async (client: Client, signal: AbortSignal): Promise<void> => {
   if (client.status === "ready") return

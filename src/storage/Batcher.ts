@@ -1,10 +1,10 @@
 import * as Cause from "effect/Cause"
-import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import type { Backend, Operation, Reply } from "./Backend.js"
 import { Alarm, type Background } from "./Background.js"
 import { type Deadlines, Pending } from "./Deadlines.js"
 import { failed, layerClosed } from "./failure.js"
+import { Promised } from "./Promised.js"
 
 /** An operation on its way to storage. */
 export class Request extends Pending<Reply> {
@@ -125,12 +125,19 @@ export class Batcher {
   #follow(lane: Lane, batch: ReadonlyArray<Request>, replies: ReturnType<Backend["execute"]>): void {
     for (const request of batch) request.sent = true
     lane.underWay.add(batch)
-    this.#background.fork(answered(replies) ? Effect.succeed(replies) : replies).addObserver((exit) => {
+    const onExit = (exit: Exit.Exit<ReadonlyArray<Reply>, unknown>): void => {
       lane.underWay.delete(batch)
       // The callers are about to send their next operations, which should leave together.
       if (batch.length > 1 || lane.queue.length > 0) this.#gather()
       this.#deliver(batch, exit)
-    })
+    }
+    if (answered(replies)) onExit(Exit.succeed(replies))
+    else if (replies instanceof Promised) {
+      replies.start().then(
+        (value: ReadonlyArray<Reply>) => onExit(Exit.succeed(value)),
+        (cause: unknown) => onExit(Exit.fail(cause))
+      )
+    } else this.#background.fork(replies).addObserver(onExit)
   }
 
   #deliver(batch: ReadonlyArray<Request>, exit: Exit.Exit<ReadonlyArray<Reply>, unknown>): void {

@@ -7,20 +7,18 @@ export const isLive = (at: string): string => `coalesce(r.lapses_at, r.expires_a
 export const lockOf = (table: Table, key: string): string =>
   `hashtextextended(${key}, '${table.name}'::regclass::oid::bigint)`
 
-const operations = `unnest(kinds, keys, owners, fingerprints, bodies, lifetimes)
-      WITH ORDINALITY AS op(kind, key, owner, fingerprint, body, lifetime, i)`
-
-const markers = "unnest(keys, owners, fingerprints) WITH ORDINALITY AS op(key, owner, fingerprint, i)"
+// Subscripts, because unnesting several arrays together costs more to set up than a small batch costs to run.
+const everyIndex = "generate_series(1, cardinality(keys)) i"
 
 // Advisory locks last until COMMIT and fill a table that the whole server shares. Past that table's allowance for one
 // connection, the uncommitted rows are the only locks, and a rival gives up after a short wait.
-const mayMark = (table: Table, key: string = "op.key"): string =>
+const mayMark = (table: Table, key: string = "keys[i]"): string =>
   `(cardinality(keys) > 64 OR pg_try_advisory_xact_lock(${lockOf(table, key)}))`
 
 const millis = (interval: string): string => `round(extract(epoch FROM ${interval}) * 1000)`
 
 // "<index>|<state>|<owner>|<fingerprint>|<rest>": the outcome if processed, "<age>|<time left>" if in flight.
-const line = `op.i || CASE
+const line = `i || CASE
           WHEN r.format <> 1 THEN '|u|||'
           WHEN r.outcome IS NOT NULL THEN concat('|p|', r.owner, '|', r.fingerprint, '|', r.outcome)
           ELSE concat('|c|', r.owner, '|', r.fingerprint, '|', ${millis("at - r.since")}, '|', ${millis("r.lapses_at - at")})
@@ -56,7 +54,7 @@ CREATE OR REPLACE FUNCTION ${table.sibling("apply")}(
 DECLARE
   at timestamptz := clock_timestamp();
   lines text[];
-  unanswered bigint[];
+  unanswered int[];
   written bigint;
   deleted bigint := 0;
   setting text;
@@ -64,11 +62,11 @@ BEGIN
   -- Duplicates are answered by a plain read, which locks nothing and leaves nothing to flush.
   SELECT array_agg(line) FILTER (WHERE line IS NOT NULL), array_agg(i) FILTER (WHERE line IS NULL) INTO lines, unanswered
   FROM (
-    SELECT op.i, CASE WHEN op.kind IN ('c', '-') THEN (
+    SELECT i, CASE WHEN kinds[i] IN ('c', '-') THEN (
         SELECT ${line}
-        FROM ${table.name} r WHERE r.key = op.key AND ${isLive("at")} AND NOT ${ownClaim("op.owner")}
+        FROM ${table.name} r WHERE r.key = keys[i] AND ${isLive("at")} AND NOT ${ownClaim("owners[i]")}
       ) END AS line
-    FROM ${operations}
+    FROM ${everyIndex}
     OFFSET 0
   ) answers;
   IF unanswered IS NULL THEN RETURN lines; END IF;
@@ -77,11 +75,11 @@ BEGIN
   setting := set_config('lock_timeout', '50ms', true);
   INSERT INTO ${table.name} AS r (since, lapses_at, expires_at, key, owner, holder, fingerprint, outcome)
   SELECT at,
-    CASE op.kind WHEN 'c' THEN at + op.lifetime * interval '1 ms' END,
-    CASE op.kind WHEN 'p' THEN at + op.lifetime * interval '1 ms' END,
-    op.key, op.owner, CASE op.kind WHEN 'c' THEN op.body END, op.fingerprint, CASE op.kind WHEN 'p' THEN op.body END
-  FROM ${operations}
-  WHERE CASE WHEN op.kind IN ('c', 'p') AND op.i = ANY (unanswered) THEN pg_try_advisory_xact_lock(${lockOf(table, "op.key")}) END
+    CASE kinds[i] WHEN 'c' THEN at + lifetimes[i] * interval '1 ms' END,
+    CASE kinds[i] WHEN 'p' THEN at + lifetimes[i] * interval '1 ms' END,
+    keys[i], owners[i], CASE kinds[i] WHEN 'c' THEN bodies[i] END, fingerprints[i], CASE kinds[i] WHEN 'p' THEN bodies[i] END
+  FROM unnest(unanswered) i
+  WHERE CASE WHEN kinds[i] IN ('c', 'p') THEN pg_try_advisory_xact_lock(${lockOf(table, "keys[i]")}) END
   ON CONFLICT (key) DO UPDATE SET
     since = CASE WHEN excluded.outcome IS NULL AND r.lapses_at > at THEN r.since ELSE at END,
     lapses_at = excluded.lapses_at, expires_at = excluded.expires_at, format = 1, owner = excluded.owner,
@@ -92,8 +90,8 @@ BEGIN
   IF 'r' = ANY (kinds) THEN
     DELETE FROM ${table.name} r
     WHERE r.key = ANY (ARRAY(
-      SELECT op.key FROM ${operations}
-      WHERE CASE WHEN op.kind = 'r' THEN pg_try_advisory_xact_lock(${lockOf(table, "op.key")}) END
+      SELECT keys[i] FROM ${everyIndex}
+      WHERE CASE WHEN kinds[i] = 'r' THEN pg_try_advisory_xact_lock(${lockOf(table, "keys[i]")}) END
     )) AND ${ownClaim("owners[array_position(keys, r.key)]")};
     GET DIAGNOSTICS deleted = ROW_COUNT;
   END IF;
@@ -103,10 +101,9 @@ BEGIN
   RETURN lines || ARRAY(
     SELECT coalesce((
         SELECT ${line}
-        FROM ${table.name} r WHERE r.key = op.key AND ${isLive("at")}
-      ), op.i || '|-|||')
-    FROM ${operations}
-    WHERE op.i = ANY (unanswered)
+        FROM ${table.name} r WHERE r.key = keys[i] AND ${isLive("at")}
+      ), i || '|-|||')
+    FROM unnest(unanswered) i
   );
 END $$;
 CREATE OR REPLACE FUNCTION ${table.sibling("mark")}(keys text[], owners text[], fingerprints text[])
@@ -116,7 +113,7 @@ DECLARE
   written bigint;
 BEGIN
   INSERT INTO ${table.name} (since, key, owner, fingerprint, outcome)
-  SELECT at, op.key, op.owner, op.fingerprint, '' FROM ${markers}
+  SELECT at, keys[i], owners[i], fingerprints[i], '' FROM ${everyIndex}
   WHERE ${mayMark(table)}
   ON CONFLICT (key) DO NOTHING;
   GET DIAGNOSTICS written = ROW_COUNT;
@@ -130,10 +127,10 @@ BEGIN
   RETURN ARRAY(
     SELECT line FROM (
       SELECT coalesce((
-          SELECT CASE WHEN r.owner = op.owner THEN '' ELSE ${line} END
-          FROM ${table.name} r WHERE r.key = op.key AND ${isLive("at")}
-        ), op.i || '|-|||') AS line
-      FROM ${markers}
+          SELECT CASE WHEN r.owner = owners[i] THEN '' ELSE ${line} END
+          FROM ${table.name} r WHERE r.key = keys[i] AND ${isLive("at")}
+        ), i || '|-|||') AS line
+      FROM ${everyIndex}
       OFFSET 0
     ) answers WHERE line <> ''
   );

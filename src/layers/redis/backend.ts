@@ -1,9 +1,9 @@
 import calculateSlot from "cluster-key-slot"
-import * as Effect from "effect/Effect"
-import { identity } from "effect/Function"
+import type * as Effect from "effect/Effect"
 import type { Cluster, Redis } from "ioredis"
 import type { Backend, Operation, Reply, StoredRecord } from "../../storage/Backend.js"
 import { failed } from "../../storage/failure.js"
+import { Promised } from "../../storage/Promised.js"
 import { type TimedRecord, toArguments, toReplies, toStored } from "./record.js"
 import * as scripts from "./scripts.js"
 
@@ -19,8 +19,7 @@ export const masters = (client: Client): ReadonlyArray<Redis> =>
 
 const address = (node: Redis): string => `${node.options.host}:${node.options.port}`
 
-const attempt = <A>(run: () => Promise<A>): Effect.Effect<A, unknown> =>
-  Effect.tryPromise({ try: run, catch: identity })
+const attempt = <A>(run: () => Promise<A>): Effect.Effect<A, unknown> => new Promised(run)
 
 // Not ioredis's defineCommand, which would add methods to a client that the user owns.
 const evaluate = <A>(client: Client, script: scripts.Script, keyCount: number, args: Array<string>): Promise<A> =>
