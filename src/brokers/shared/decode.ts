@@ -17,7 +17,9 @@ const looksLikeEnvelope = Schema.is(Schema.Struct({ id: Schema.String, payload: 
 const describe = (issue: ParseResult.ParseIssue): string => {
   const [first] = ParseResult.ArrayFormatter.formatIssueSync(issue)
   const at = first === undefined || first.path.length === 0 ? "" : ` at ${first.path.map(String).join(".")}`
-  return `The message does not fit its Schema${at}: ${first?.message.replace(/, actual .*/s, "")}`
+  // Other messages, such as a transformation's `Unable to decode "..."`, can hold the value anywhere.
+  const problem = /^(is missing$|Expected .*?(?=, actual ))/s.exec(first?.message ?? "")?.[0] ?? "is not valid"
+  return `The message does not fit its Schema${at}: ${problem}`
 }
 
 /** Reads deliveries by their mark and the `format` option. A body's shape never decides: a payload can look like an envelope. */
