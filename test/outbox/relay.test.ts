@@ -1,5 +1,19 @@
 import { SqlClient } from "@effect/sql"
-import { Deferred, Duration, Effect, Exit, Fiber, Layer, Metric, Option, Schema, Scope } from "effect"
+import {
+  Cause,
+  Deferred,
+  Duration,
+  Effect,
+  Exit,
+  Fiber,
+  Layer,
+  Logger,
+  LogLevel,
+  Metric,
+  Option,
+  Schema,
+  Scope
+} from "effect"
 import * as Outbox from "effect-idempotency/outbox"
 import { describe, expect, inject, it } from "vitest"
 import { backlogIs, enqueue, eventually, makeBroker, names, query, quick, refuse } from "./harness.js"
@@ -34,6 +48,28 @@ describe("failures", () => {
         expect(broker.confirmed.at(-1)).toBe("bad")
       })
     ))
+
+  const linkCut = new Outbox.Unavailable({ message: "link cut" })
+  it.each([
+    ["a whole call is", () => Effect.fail(linkCut)],
+    ["an outcome is", () => Effect.succeed([linkCut])]
+  ])("warns with the reason when %s Unavailable", (_, outage) =>
+    withOutbox(url, () =>
+      Effect.gen(function* () {
+        const lines: Array<string> = []
+        const logger = Logger.make(({ cause, logLevel, message }) => {
+          lines.push(`${logLevel.label} ${message}: ${Cause.pretty(cause)}`)
+        })
+        yield* send("x")
+        yield* startRelay(batchPublisher(outage)).pipe(
+          Effect.provide(Logger.replace(Logger.defaultLogger, logger)),
+          Logger.withMinimumLogLevel(LogLevel.Info)
+        )
+        yield* until("two warnings", () => lines.length >= 2)
+        for (const line of lines) expect(line).toMatch(/^WARN .*could not publish 1 message.*Unavailable: link cut/)
+      })
+    )
+  )
 
   it.each<[string, () => Effect.Effect<unknown, unknown>]>([
     ["is unavailable", () => Effect.fail(new Outbox.Unavailable({ message: "link cut" }))],
