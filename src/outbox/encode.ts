@@ -26,7 +26,7 @@ export interface Encoding {
 }
 
 /** The envelopes of one call, and their rows as JSON arrays, one for each statement. */
-export interface Prepared<Payload> {
+interface Prepared<Payload> {
   readonly envelopes: ReadonlyArray<Envelope<Payload>>
   readonly chunks: ReadonlyArray<string>
 }

@@ -8,7 +8,7 @@ import { type Event, only } from "./transport/Log.js"
 import { describeExit } from "./transport/timeline.js"
 
 /** A claim whose run was cut short, so that the promise lets its effects repeat. */
-export interface VoidRun {
+interface VoidRun {
   readonly attempt: number
   /** Where in the log it began. */
   readonly from: number

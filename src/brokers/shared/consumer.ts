@@ -7,6 +7,8 @@ import * as RuntimeFlags from "effect/RuntimeFlags"
 import * as Stream from "effect/Stream"
 import * as Tracer from "effect/Tracer"
 import { escapePart } from "../../guard/key.js"
+import { withoutTransaction } from "../../internal/sqlContext.js"
+import { problemWith } from "../../internal/text.js"
 import { list, Storage } from "../../Storage.js"
 import { defaultLimits, readLimits } from "../../storage/limits.js"
 import type { AnyHandler } from "../../tiers/guardMessages.js"
@@ -33,16 +35,14 @@ export interface Intake {
 
 /** Checks an option that names a queue, a stream or the like. */
 export const checkName = (option: string, name: unknown): string => {
-  if (typeof name !== "string" || name === "") throw new TypeError(`${option} must be a string that is not empty`)
-  return name
+  const problem = problemWith(name)
+  if (problem !== undefined) throw new TypeError(`${option} ${problem}`)
+  return name as string
 }
 
 // Handlers outlive whatever built the Layer, so they take neither its span nor its transaction.
 const detach = (runtime: Runtime.Runtime<unknown>): Runtime.Runtime<unknown> => {
-  const services = new Map(runtime.context.unsafeMap)
-  services.delete(Tracer.ParentSpan.key)
-  services.delete("@effect/sql/SqlClient/TransactionConnection")
-  const context = Context.unsafeMake<unknown>(services)
+  const context = Context.omit(Tracer.ParentSpan)(withoutTransaction(runtime.context))
   return Runtime.enableRuntimeFlag(Runtime.make({ ...runtime, context }), RuntimeFlags.Interruption)
 }
 

@@ -5,7 +5,7 @@ import { ClaimLost, InFlight, isIdempotencyError, StorageError } from "../../Err
 import { type Codec, finalError } from "../../guard/codec.js"
 
 /** What a failed call of the guard means for its message. */
-export type Finding =
+type Finding =
   /** The key is processed; only its result is missing. */
   | { readonly _tag: "Processed" }
   /** Nothing is wrong with the message: ask again after `delay`. */

@@ -16,65 +16,68 @@ const shelveRows = 2000
  * starts over as often as that is cheap, and so finds rows that committed late or that a dead relay left.
  */
 export class Search {
-  private after = "0"
+  readonly #batchSize: number
+  #after = "0"
   /** The server's time for the fruitless part of this pass, and when the last of that was. */
-  private wasted = 0
-  private wastedAt = 0
-  private starting = true
-  private scanned = false
-  private readonly skip = new Set<string>()
-  private readonly toFollow = new Map<string, string>()
-  private readonly toShelve = new Map<string, string>()
+  #wasted = 0
+  #wastedAt = 0
+  #starting = true
+  #scanned = false
+  readonly #skip = new Set<string>()
+  readonly #toFollow = new Map<string, string>()
+  readonly #toShelve = new Map<string, string>()
 
-  constructor(private readonly batchSize: number) {}
+  constructor(batchSize: number) {
+    this.#batchSize = batchSize
+  }
 
   /** Whether some key is known to have a next message. */
   get following(): boolean {
-    return this.toFollow.size > 0
+    return this.#toFollow.size > 0
   }
 
   /** Scanning and following keys take turns, so that neither starves the other. */
   next(now: number): Target {
-    this.scanned = !(this.scanned && this.following)
-    if (!this.scanned) return { _tag: "Keys", keys: take(this.toFollow, this.batchSize) }
+    this.#scanned = !(this.#scanned && this.following)
+    if (!this.#scanned) return { _tag: "Keys", keys: take(this.#toFollow, this.#batchSize) }
     // In absolute terms, so that a clock set back does not put the restart off.
-    if (Math.abs(now - this.wastedAt) >= Math.min(this.wasted * restartShare, longestRestartWait)) {
-      this.after = "0"
-      this.wasted = 0
-      this.starting = true
-      this.skip.clear()
+    if (Math.abs(now - this.#wastedAt) >= Math.min(this.#wasted * restartShare, longestRestartWait)) {
+      this.#after = "0"
+      this.#wasted = 0
+      this.#starting = true
+      this.#skip.clear()
     }
-    return { _tag: "Scan", after: this.after, skip: [...this.skip] }
+    return { _tag: "Scan", after: this.#after, skip: [...this.#skip] }
   }
 
   /** Takes note of the claim for the last target. */
   record(claimed: Claimed, now: number): void {
     for (const [key, seq] of claimed.stuck) {
-      if (this.skip.size < maxStuckKeys) this.skip.add(key)
-      if (this.toShelve.size < maxStuckKeys && !this.toShelve.has(key)) this.toShelve.set(key, seq)
+      if (this.#skip.size < maxStuckKeys) this.#skip.add(key)
+      if (this.#toShelve.size < maxStuckKeys && !this.#toShelve.has(key)) this.#toShelve.set(key, seq)
     }
-    if (!this.scanned) return
-    this.after = claimed.reached ?? this.after
-    if (this.starting || (claimed.count === 0 && !claimed.atEnd)) {
-      this.wasted += claimed.cost
-      this.wastedAt = now
+    if (!this.#scanned) return
+    this.#after = claimed.reached ?? this.#after
+    if (this.#starting || (claimed.count === 0 && !claimed.atEnd)) {
+      this.#wasted += claimed.cost
+      this.#wastedAt = now
     }
-    this.starting = false
+    this.#starting = false
   }
 
   /** Remembers keys that have more to send. Those past the bound are left for the scan to find. */
   follow(keys: ReadonlyArray<PlaceRow>): void {
-    for (const { hash, seq } of keys) if (this.toFollow.size < 4 * this.batchSize) this.toFollow.set(hash, seq)
+    for (const { hash, seq } of keys) if (this.#toFollow.size < 4 * this.#batchSize) this.#toFollow.set(hash, seq)
   }
 
   /** The stuck keys to shelve next. */
   takeStuck(): KeyPlaces {
-    return take(this.toShelve, 100)
+    return take(this.#toShelve, 100)
   }
 
   /** Remembers how far shelving got. */
   shelved(keys: ReadonlyArray<PlaceRow>): void {
-    for (const { hash, seq } of keys) this.toShelve.set(hash, seq)
+    for (const { hash, seq } of keys) this.#toShelve.set(hash, seq)
   }
 }
 

@@ -8,7 +8,7 @@ import type { Run } from "./database.js"
 import type { RelaySettings } from "./options.js"
 
 /** How a relay waits for work. */
-export interface Sleeper {
+interface Sleeper {
   /** Sleeps until woken, and twice as long at most as last time, up to `pollInterval`. */
   readonly sleep: Effect.Effect<void, SqlError>
   /** Says that there was work, so the next sleep is short. */

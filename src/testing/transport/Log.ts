@@ -22,7 +22,7 @@ export type Happening =
   | { readonly _tag: "Note"; readonly text: string }
 
 /** Where an event stands in a run. */
-export interface Stamp {
+interface Stamp {
   /** Its place in the log, which orders the events of one instant. */
   readonly index: number
   /** Milliseconds since the run began. */

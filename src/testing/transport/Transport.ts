@@ -20,7 +20,7 @@ export interface Attempt {
   readonly worker: Pick<Worker<never>, "id" | "note" | "step">
 }
 
-export type Handle<R> = (attempt: Attempt) => Effect.Effect<unknown, unknown, R | Storage>
+type Handle<R> = (attempt: Attempt) => Effect.Effect<unknown, unknown, R | Storage>
 
 /** The delivery that the running code belongs to. */
 export const currentAttempt: FiberRef.FiberRef<Attempt | undefined> = FiberRef.unsafeMake<Attempt | undefined>(

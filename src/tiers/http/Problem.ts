@@ -55,7 +55,7 @@ export interface Refusal {
   readonly retryAfter?: number
 }
 
-export interface ProblemBody {
+interface ProblemBody {
   readonly type: string
   readonly title: string
   readonly status: number

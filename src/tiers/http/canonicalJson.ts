@@ -26,9 +26,10 @@ export const canonicalJson = (text: string): string | undefined => {
   }
 }
 
-type Member = readonly [name: string, value: string]
+export type Named = readonly [name: string, ...rest: Array<string>]
 
-const byName = (a: Member, b: Member): number => (a[0] < b[0] ? -1 : a[0] > b[0] ? 1 : 0)
+/** By UTF-16 code unit, which no locale changes. */
+export const byName = (a: Named, b: Named): number => (a[0] < b[0] ? -1 : a[0] > b[0] ? 1 : 0)
 
 class Reader {
   readonly #text: string
@@ -78,7 +79,7 @@ class Reader {
   // The sort is stable, so a repeated name keeps every value, in order.
   #object(depth: number): string {
     if (this.#take(closeObject)) return "{}"
-    const members: Array<Member> = []
+    const members: Array<Named> = []
     do {
       if (this.peek() !== quote) throw new SyntaxError()
       const name = this.#string()

@@ -8,7 +8,7 @@ import * as Stream from "effect/Stream"
 import { isUtf8 } from "node:buffer"
 import { createHash, hash } from "node:crypto"
 import type { MIMEType } from "node:util"
-import { canonicalJson } from "./canonicalJson.js"
+import { byName, canonicalJson, type Named } from "./canonicalJson.js"
 import { parseMediaType, partsOf } from "./multipart.js"
 
 // Past these, parsing would cost far more than the bytes do.
@@ -112,7 +112,7 @@ const multipart = (body: Buffer, type: MIMEType): Effect.Effect<string> => {
     Effect.matchCause({
       onFailure: withoutBoundary,
       onSuccess: (chunk) => {
-        const parts = Chunk.toArray(chunk).sort((a, b) => (a[0] < b[0] ? -1 : a[0] > b[0] ? 1 : 0))
+        const parts = Chunk.toArray(chunk).sort(byName)
         const text = JSON.stringify(parts)
         // The parser skips some malformed parts without a word.
         return parts.length !== expected || text.includes(replacement) ? withoutBoundary() : `parts:${digest(text)}`
@@ -121,9 +121,7 @@ const multipart = (body: Buffer, type: MIMEType): Effect.Effect<string> => {
   )
 }
 
-const describePart = (
-  part: Multipart.Part
-): Effect.Effect<readonly [name: string, ...rest: Array<string>], Multipart.MultipartError> => {
+const describePart = (part: Multipart.Part): Effect.Effect<Named, Multipart.MultipartError> => {
   if (part._tag === "Field") {
     const value = isJson(part.contentType) ? canonicalJson(part.value) : undefined
     return Effect.succeed([part.key, part.contentType, value === undefined ? `text:${part.value}` : `json:${value}`])

@@ -20,7 +20,7 @@ import { recorded } from "./Recording.js"
 import { restore, type StoredResponse } from "./storedResponse.js"
 
 /** What differs between the router's form and `HttpApi`'s. */
-export interface Route {
+interface Route {
   readonly app: App
   readonly respond: Respond
   readonly required: boolean

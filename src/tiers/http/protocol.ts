@@ -1,17 +1,15 @@
-import type { HttpMethod } from "@effect/platform/HttpMethod"
+import { all as allMethods, type HttpMethod, isHttpMethod } from "@effect/platform/HttpMethod"
 import { parseItem } from "structured-headers"
 import type { Refusal } from "./Problem.js"
 
 export const keyHeader = "idempotency-key"
 export const maxKeyLength = 255
 
-const httpMethods: ReadonlyArray<string> = ["GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE"]
-
 /** Reads the `methods` option, or throws an error that names it. */
 export const toMethods = (methods: ReadonlyArray<HttpMethod> = ["POST", "PATCH"]): ReadonlySet<string> => {
   const names = Array.isArray(methods) ? methods.map((method) => String(method).toUpperCase()) : []
-  if (names.length > 0 && names.every((name) => httpMethods.includes(name))) return new Set(names)
-  throw new TypeError(`methods must list one or more of ${httpMethods.join(", ")}`)
+  if (names.length > 0 && names.every(isHttpMethod)) return new Set(names)
+  throw new TypeError(`methods must list one or more of ${[...allMethods].join(", ")}`)
 }
 
 /** The statuses that release a key by default, because a retry may fare better: 5xx, 401, 403, 408, 409, 425 and 429. */
