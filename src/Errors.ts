@@ -11,7 +11,9 @@ export class InFlight extends Schema.TaggedError<InFlight>("effect-idempotency/I
   /** The stored key. */
   key: Schema.String,
   /** A good moment to ask again: it grows with the claim's age, and never passes its expiry. */
-  retryAfter: Schema.DurationFromMillis
+  retryAfter: Schema.DurationFromMillis,
+  /** Set where `Storage.forget` was refused. */
+  operation: Schema.optional(Schema.Literal("forget"))
 }) {
   /** Whether this call ran the handler. */
   readonly handlerRan: boolean = false
@@ -19,6 +21,9 @@ export class InFlight extends Schema.TaggedError<InFlight>("effect-idempotency/I
   readonly next: NextStep = "retry"
 
   override get message(): string {
+    if (this.operation === "forget") {
+      return `${quote(this.key)} is in flight, and was not forgotten. Storage.inspect names its holder: if that worker is dead, pass { force: true }, or for an open transaction end its connection.`
+    }
     return `Another run holds ${quote(this.key)}. The handler did not run. Retry in ${Duration.format(this.retryAfter)}.`
   }
 }

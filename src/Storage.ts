@@ -166,7 +166,7 @@ export const forget = (
     const { holds } = yield* Storage
     const local = holds.get(key)
     const answer = yield* ask("forget", key, (backend) => backend.forget(key, force))
-    if (answer === "inFlight") return yield* new InFlight({ key, retryAfter: Duration.seconds(1) })
+    if (answer === "inFlight") return yield* new InFlight({ key, retryAfter: Duration.seconds(1), operation: "forget" })
     if (force) local?.stop("taken")
     return answer === "forgotten"
   })

@@ -86,7 +86,11 @@ onEveryStorage("forget refuses a live claim unless forced, which stops a handler
   const [a, b, door] = [yield* store.worker(), yield* store.worker(), yield* gate]
   const call = yield* Effect.fork(Effect.flip(a.run(withIdempotency(door.pass, job))))
   yield* door.reached
-  expect(yield* Effect.flip(b.run(Storage.forget(jobKey)))).toMatchObject({ _tag: "InFlight", key: jobKey })
+  expect(yield* Effect.flip(b.run(Storage.forget(jobKey)))).toMatchObject({
+    _tag: "InFlight",
+    key: jobKey,
+    message: expect.stringContaining("force: true")
+  })
   expect(yield* b.run(entryOf(jobKey))).toMatchObject({ state: "inFlight" })
   expect(yield* a.run(Storage.forget(jobKey, { force: true }))).toBe(true)
   expect(yield* Fiber.join(call)).toMatchObject({ _tag: "ClaimLost", reason: "taken" })

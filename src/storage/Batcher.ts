@@ -20,6 +20,8 @@ export class Request extends Pending<Reply> {
 
 interface Lane {
   queue: Array<Request>
+  /** How many at the front have left. `shift` would be quadratic on a long queue. */
+  taken: number
   readonly underWay: Set<ReadonlyArray<Request>>
 }
 
@@ -39,7 +41,7 @@ export class Batcher {
   readonly #size: number
   readonly #concurrency: number
   readonly #laneOf: ((key: string) => string) | undefined
-  readonly #onlyLane: Lane = { queue: [], underWay: new Set() }
+  readonly #onlyLane: Lane = { queue: [], taken: 0, underWay: new Set() }
   readonly #lanes = new Map([["", this.#onlyLane]])
   readonly #lockedAlarm: Alarm
   #locked: Array<Request> = []
@@ -91,7 +93,7 @@ export class Batcher {
     if (this.#laneOf === undefined) return this.#onlyLane
     const name = this.#laneOf(key)
     let lane = this.#lanes.get(name)
-    if (lane === undefined) this.#lanes.set(name, (lane = { queue: [], underWay: new Set() }))
+    if (lane === undefined) this.#lanes.set(name, (lane = { queue: [], taken: 0, underWay: new Set() }))
     return lane
   }
 
@@ -106,9 +108,12 @@ export class Batcher {
   readonly #flush = (): void => {
     this.#gathering = false
     for (const lane of this.#lanes.values()) {
-      const size = Math.min(this.#size, Math.max(preferredSize, Math.ceil(lane.queue.length / this.#concurrency)))
+      const size = Math.min(
+        this.#size,
+        Math.max(preferredSize, Math.ceil((lane.queue.length - lane.taken) / this.#concurrency))
+      )
       while (lane.queue.length > 0 && lane.underWay.size < this.#concurrency) {
-        const batch = takeBatch(lane.queue, size)
+        const batch = takeBatch(lane, size)
         if (batch.length > 0) this.#follow(lane, batch, this.#execute(batch.map((request) => request.operation)))
       }
     }
@@ -158,7 +163,8 @@ export class Batcher {
   // A batch that nobody waits for any more gives up its place, so that one dead connection cannot stop the rest.
   #dropAbandoned(): void {
     for (const lane of this.#lanes.values()) {
-      lane.queue = lane.queue.filter((request) => request.answer === undefined)
+      lane.queue = lane.queue.slice(lane.taken).filter((request) => request.answer === undefined)
+      lane.taken = 0
       for (const batch of lane.underWay) {
         if (batch.every((request) => request.answer !== undefined)) lane.underWay.delete(batch)
       }
@@ -167,15 +173,18 @@ export class Batcher {
   }
 }
 
-const takeBatch = (queue: Array<Request>, size: number): Array<Request> => {
+const takeBatch = (lane: Lane, size: number): Array<Request> => {
   const batch: Array<Request> = []
   let outcomeText = 0
-  while (batch.length < size && outcomeText < maxOutcomeText) {
-    const request = queue.shift()
-    if (request === undefined) break
+  while (batch.length < size && outcomeText < maxOutcomeText && lane.taken < lane.queue.length) {
+    const request = lane.queue[lane.taken++]!
     if (request.answer !== undefined) continue
     if (request.operation._tag === "Confirm") outcomeText += request.operation.outcome.length
     batch.push(request)
+  }
+  if (lane.taken * 2 >= lane.queue.length) {
+    lane.queue = lane.queue.slice(lane.taken)
+    lane.taken = 0
   }
   return batch
 }

@@ -2,6 +2,7 @@ import { SqlClient } from "@effect/sql/SqlClient"
 import * as Effect from "effect/Effect"
 import * as Layer from "effect/Layer"
 import * as ManagedRuntime from "effect/ManagedRuntime"
+import type { Storage } from "effect-idempotency"
 import * as Inbox from "effect-idempotency/inbox"
 import * as PostgresStorage from "effect-idempotency/postgres"
 import type { Open } from "../../harness/contestant.js"
@@ -35,6 +36,16 @@ const open: Open = async (setting) => {
     { name: "charge" }
   )
 
+  // What @effect/sql itself costs: the floor's statements, with none of our code.
+  if (setting.variant === "by-hand")
+    await runtime.runPromise(sql`CREATE TABLE IF NOT EXISTS sql_markers (id text PRIMARY KEY)`)
+  const byHand = (message: Message): Effect.Effect<unknown, unknown> =>
+    sql`INSERT INTO sql_markers VALUES (${message.id}) ON CONFLICT DO NOTHING RETURNING 1`.pipe(
+      Effect.flatMap((rows) => (rows.length === 0 ? Effect.void : sql.unsafe(insertEntry, [entryOf(message)]))),
+      sql.withTransaction
+    )
+  const receiveOne = setting.variant === "by-hand" ? byHand : receive
+
   /** Fills a batch from the meter. Each message's latency is its batch's. */
   const receiveBatch = (meter: Meter, firstOrder: number) => {
     const messages = [messageOf(firstOrder)]
@@ -50,7 +61,12 @@ const open: Open = async (setting) => {
     runtime.runPromise(
       setting.variant === "batch"
         ? fibers(meter, setting.concurrency, (order) => receiveBatch(meter, order))
-        : fibers(meter, setting.concurrency, (order) => receive(messageOf(order)))
+        : fibers(
+            meter,
+            setting.concurrency,
+            (order): Effect.Effect<unknown, unknown, Storage.Storage | PostgresStorage.PostgresStorage> =>
+              receiveOne(messageOf(order))
+          )
     )
   return audited(setting, {
     run: (phase, budget) => workload.measure(phase, budget, drive),
