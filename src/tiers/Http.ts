@@ -1,4 +1,4 @@
-export { type RetryOptions, type WithRetries, withRetries } from "./http/client.js"
+export { type RetryOptions, withKey, type WithRetries, withRetries } from "./http/client.js"
 export { acceptsKey, type Declare, type EndpointOptions, idempotent } from "./http/endpoint.js"
 export type { NeedsGuardHandlers, WithKey } from "./http/endpoint.js"
 export { type GuardHandlers, guardHandlers } from "./http/guardHandlers.js"

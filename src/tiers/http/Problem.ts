@@ -94,7 +94,7 @@ const refusalOf = (error: IdempotencyError): Refusal => {
       return {
         reason: "key-reused",
         detail:
-          "This key was first sent with another method, path, query, body or Authorization. Send a new request under a new key."
+          "This key was first sent with another body, query, path or method. Send a new request under a new key. If none of those changed, the credentials may have."
       }
     case "ResultUnavailable":
       return unavailable(

@@ -7,6 +7,7 @@ import * as HttpClientResponse from "@effect/platform/HttpClientResponse"
 import type { HttpMethod } from "@effect/platform/HttpMethod"
 import * as Cause from "effect/Cause"
 import * as Clock from "effect/Clock"
+import * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
 import * as Either from "effect/Either"
 import { dual } from "effect/Function"
@@ -15,7 +16,7 @@ import * as Random from "effect/Random"
 import { randomUUID } from "node:crypto"
 import { serializeItem } from "structured-headers"
 import { type DurationInput, toCount, toMillis } from "../../internal/options.js"
-import { isTransient, keyHeader, toMethods } from "./protocol.js"
+import { isTransient, keyHeader, maxKeyLength, parseKey, toMethods } from "./protocol.js"
 
 /** The options of `withRetries`. */
 export interface RetryOptions {
@@ -52,8 +53,42 @@ const firstPause = 100
 const longestPause = 5000
 const maxReadAhead = 1 << 20
 
+class GivenKey extends Context.Reference<GivenKey>()("effect-idempotency/GivenKey", {
+  defaultValue: (): { readonly key: string; seen: boolean } | undefined => undefined
+}) {}
+
 /**
- * Gives each request an `Idempotency-Key`, unless it has one, and sends it again under that key after a connection
+ * Sends a call under a key of your own, such as an order's id. The client must come from `withRetries`. Wrap one call:
+ * every request inside gets this key, unless it has the header. A key that is not 1 to 255 printable ASCII characters
+ * fails the call with a `RequestError`, before anything is sent.
+ *
+ * @example
+ * client.payments.pay({ payload }).pipe(HttpTier.withKey(order.id))
+ */
+export const withKey =
+  (key: string) =>
+  <A, E, R>(call: Effect.Effect<A, E, R>): Effect.Effect<A, E, R> =>
+    Effect.suspend(() => {
+      const given = { key, seen: false }
+      const warning = Effect.logWarning("The key of withKey was not sent: no request used a client from withRetries")
+      return Effect.ensuring(
+        Effect.provideService(call, GivenKey, given),
+        Effect.suspend(() => (given.seen ? Effect.void : warning))
+      )
+    })
+
+const setKey = (request: ClientRequest, key: string): Effect.Effect<ClientRequest, RequestError> => {
+  if (keyHeader in request.headers) return Effect.succeed(request)
+  const header = Either.try(() => serializeItem(key))
+  if (Either.isRight(header) && parseKey(header.right, true) === key) {
+    return Effect.succeed(HttpClientRequest.setHeader(request, keyHeader, header.right))
+  }
+  const description = `The key of withKey must be 1 to ${maxKeyLength} printable ASCII characters`
+  return Effect.fail(new RequestError({ request, reason: "Encode", description }))
+}
+
+/**
+ * Gives each request an `Idempotency-Key`, unless it has one or is inside `withKey`, and sends it again under that key after a connection
  * error, a timeout, 409 or 503. It honours `Retry-After`. At its bound, the last response or error comes out.
  * Use it only for servers that honour the header. A streamed request body is sent once.
  *
@@ -85,7 +120,7 @@ export const withRetries: WithRetries = dual(
     return HttpClient.makeWith((prepared: Effect.Effect<ClientRequest, unknown, unknown>) => {
       // Running this same Effect again is a new request, unless the last run left its fate open: then it is a retry.
       const unsettled: Array<string> = []
-      return Effect.flatMap(prepared, (request) => {
+      const dispatch = (request: ClientRequest): Effect.Effect<ClientResponse, unknown, unknown> => {
         if (!methods.has(request.method)) return client.postprocess(Effect.succeed(request))
         if (keyHeader in request.headers) return Effect.flatten(send(request))
         const key = unsettled.pop() ?? serializeItem(randomUUID())
@@ -96,6 +131,16 @@ export const withRetries: WithRetries = dual(
             return Effect.void
           }),
           Effect.flatten
+        )
+      }
+      return Effect.flatMap(GivenKey, (given) => {
+        if (given === undefined) return Effect.flatMap(prepared, dispatch)
+        given.seen = true
+        return prepared.pipe(
+          Effect.flatMap((request) => setKey(request, given.key)),
+          Effect.flatMap(dispatch),
+          // The client may make requests of its own on the way, such as for a token.
+          Effect.provideService(GivenKey, undefined)
         )
       })
     }, client.preprocess)

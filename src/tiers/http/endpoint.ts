@@ -129,7 +129,7 @@ const declare =
 
 /**
  * Declares an `HttpApi` endpoint whose responses are replayed. The header and the problems appear in the OpenAPI
- * document. Its group does not compile, or start, without `guardHandlers`.
+ * document. Its group does not compile, or start, without `guardHandlers`. A derived client gives its own key with `withKey`.
  *
  * @example
  * HttpApiEndpoint.post("pay", "/payments").setPayload(Payment).pipe(HttpTier.idempotent({ required: true }))

@@ -72,6 +72,27 @@ it("gives the derived client typed results, declared errors and problems", async
   }).pipe(Effect.provide(FetchHttpClient.layer), Effect.runPromise)
 })
 
+it("lets the derived client give its own key to an endpoint that declares no headers", async () => {
+  const send = HttpApiEndpoint.post("send", "/send").setPayload(Schema.Number).addSuccess(Schema.Number)
+  const bare = HttpApi.make("bare").add(
+    HttpApiGroup.make("all").add(send.pipe(HttpTier.idempotent({ required: true })))
+  )
+  let run = 0
+  const group = HttpApiBuilder.group(bare, "all", (handlers) =>
+    handlers
+      .handle("send", () => Effect.succeed(++run))
+      .pipe(HttpTier.guardHandlers(bare, { principal: Effect.succeed("ann") }))
+  )
+  const { url } = await served(bare, Layer.provide(group, MemoryStorage.layer()))
+  await Effect.gen(function* () {
+    const client = yield* HttpApiClient.make(bare, { baseUrl: url, transformClient: HttpTier.withRetries() })
+    const keyed = (payload: number) => client.all.send({ payload }).pipe(HttpTier.withKey("k1"))
+    expect(yield* Effect.all([keyed(5), keyed(5), client.all.send({ payload: 5 })])).toEqual([1, 1, 2])
+    const { detail } = yield* Effect.flip(keyed(6))
+    expect(detail).toMatch(/^This key was first sent with another body, .* credentials may have\.$/)
+  }).pipe(Effect.provide(FetchHttpClient.layer), Effect.runPromise)
+})
+
 it.each([
   ["HttpApiBuilder", () => served(api, live())],
   [

@@ -1,6 +1,6 @@
 import { FetchHttpClient, HttpBody, HttpClient } from "@effect/platform"
 import { NodeHttpClient } from "@effect/platform-node"
-import { Clock, Duration, Effect, Stream } from "effect"
+import { Clock, Duration, Effect, Logger, Stream } from "effect"
 import * as HttpTier from "effect-idempotency/http"
 import { once } from "node:events"
 import { createServer } from "node:http"
@@ -84,6 +84,49 @@ describe.each([
     ])
     const body = HttpBody.stream(Stream.make(Buffer.from("pay")))
     expect((await against([reply(503)], post({}, { body }))).keys).toEqual([expect.any(String)])
+  })
+
+  it("sends the key of withKey in each attempt, and only for that call", async () => {
+    const { keys } = await against([reply(503), reply(201)], (client, url) =>
+      Effect.all([
+        post()(client, url).pipe(HttpTier.withKey('a,"b"')),
+        post({}, { headers: { "Idempotency-Key": "mine" } })(client, url).pipe(HttpTier.withKey("other")),
+        HttpTier.withRetries(client).put(url).pipe(HttpTier.withKey("put")),
+        post()(client, url)
+      ])
+    )
+    const quoted = String.raw`"a,\"b\""`
+    expect(keys).toEqual([quoted, quoted, "mine", '"put"', expect.stringMatching(/^"[0-9a-f-]{36}"$/)])
+  })
+
+  it("keeps the key of withKey from a request that the client makes on the way", async () => {
+    const { keys } = await against([reply(201)], (client, url) =>
+      post()(
+        HttpClient.tapRequest(client, () => post()(client, url)),
+        url
+      ).pipe(HttpTier.withKey("k"))
+    )
+    expect(keys).toEqual([expect.stringMatching(/^"[0-9a-f-]{36}"$/), '"k"'])
+  })
+
+  it.each(["", "é", "a\nb", "k".repeat(256), undefined])("sends nothing under the bad key %#", async (key) => {
+    const seen = await against([reply(201)], (client, url) => post()(client, url).pipe(HttpTier.withKey(key)))
+    expect(seen).toMatchObject({
+      result: { reason: "Encode", description: expect.stringContaining("withKey") },
+      keys: []
+    })
+  })
+
+  it("warns of a withKey that no client took", async () => {
+    const logs: Array<string> = []
+    const logger = Logger.replace(
+      Logger.defaultLogger,
+      Logger.make(({ message }) => logs.push(String(message)))
+    )
+    await against([reply(201)], (client, url) =>
+      Effect.all([client.post(url), post()(client, url)].map(HttpTier.withKey("k"))).pipe(Effect.provide(logger))
+    )
+    expect(logs).toEqual([expect.stringContaining("withRetries")])
   })
 
   it("keeps the caller's own key, and sees through filterStatusOk", async () => {
