@@ -38,7 +38,10 @@ describe.each([
 
   it("has the queue tier's keys, or the inbox's", () => {
     expect(consumer({}).keyOf({ id: "m-1", source: "shop" })).toBe("idempotency:queue:billing:shop:m-1")
-    expect(consumer({ inbox: true }).keyOf({ id: "m-1" })).toBe("idempotency:inbox:billing:m-1")
+    expect(consumer({ inbox: true }).keyOf({ id: "m-1", source: undefined })).toBe("idempotency:inbox:billing:m-1")
+    expect(() => consumer({}).keyOf({ id: "m-1" })).toThrow("keyOf needs the message's source")
+    expect(consumer({}).keyOf({ id: "m-1", payload: 1, raw: {} })).toBe("idempotency:queue:billing:m-1")
+    expect(consumer({ source: null }).keyOf({ id: "m-1" })).toBe("idempotency:queue:billing:m-1")
   })
 })
 

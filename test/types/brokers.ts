@@ -72,3 +72,9 @@ BullMq.layerConsumer(onEnvelope, { ...bull, format: "bytes" })
 Nats.layerConsumer(onEnvelope, { ...nats, minBackoff: 5 })
 
 expectTypeOf(Amqp.layerPublisher({ connection: url })).toEqualTypeOf<Layer.Layer<Outbox.Publisher>>()
+
+declare const consumer: BullMq.Consumer<BullMq.Message<number>, never, false>
+consumer.keyOf({ id: "o-1", source: "bull/orders" })
+consumer.keyOf({ id: "o-1", source: undefined })
+// @ts-expect-error The source is part of the key.
+consumer.keyOf({ id: "o-1" })

@@ -32,6 +32,17 @@ const deliveryOf = (job: Job<unknown>, source: string): Delivery => ({
   }
 })
 
+const lastLoggedWait = 1024
+
+/** Logs waits 1, 2, 4 and so on. Trimming the log instead would drop the handler's own lines. */
+const logWait = (runner: Runner, job: Job, reason: string): void => {
+  const wait = job.attemptsStarted - job.attemptsMade
+  if (wait > lastLoggedWait || !Number.isInteger(Math.log2(wait))) return
+  job
+    .log(`Delayed without using an attempt (wait ${wait}). ${reason}`)
+    .catch((error: unknown) => runner.warn("A job's log could not be written", error))
+}
+
 const processor =
   (runner: Runner, keyOf: Handling["keyOf"], source: string) =>
   async (job: Job<unknown>, token?: string): Promise<JobResult> => {
@@ -45,6 +56,7 @@ const processor =
       job.opts.backoff ??= { type: "fixed", delay: verdict.delay }
       throw new Error(verdict.reason)
     }
+    if (verdict._tag === "Later") logWait(runner, job, verdict.reason)
     // Should this fail, the job stalls and comes back, which uses no attempt either.
     await job
       .moveToDelayed(Date.now() + (verdict._tag === "Later" ? verdict.delay : 0), token)

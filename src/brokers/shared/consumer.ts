@@ -2,6 +2,7 @@ import * as Chunk from "effect/Chunk"
 import * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
 import * as Layer from "effect/Layer"
+import { hasProperty } from "effect/Predicate"
 import * as Runtime from "effect/Runtime"
 import * as RuntimeFlags from "effect/RuntimeFlags"
 import * as Stream from "effect/Stream"
@@ -78,6 +79,17 @@ export const makeConsumer = <M, R, Inbox extends boolean>(
     )
   }
 
+  // No default would be right: one queue carries plain messages, and envelopes from any source or none.
+  const keyOf = (message: unknown): string | undefined => {
+    if (options.source !== undefined || hasProperty(message, "source") || hasProperty(message, "raw")) {
+      return handling.keyOf(message)
+    }
+    throw new TypeError(
+      "keyOf needs the message's source: an envelope's own (undefined if it has none), or for a plain message " +
+        "bull/<queue>, nats/<stream> or amqp/<queue>. From an id alone, use inspect"
+    )
+  }
+
   const layer = Layer.scopedDiscard(consume) as Layer.Layer<never, BrokerError>
-  return Object.assign(layer, { keyOf: handling.keyOf, inspect })
+  return Object.assign(layer, { keyOf, inspect })
 }

@@ -61,8 +61,12 @@ export interface Consumer<M, R, Inbox extends boolean> extends Layer.Layer<
   BrokerError,
   R | Storage | (true extends Inbox ? PostgresStorage : never)
 > {
-  /** The stored key, for `Storage.inspect` and `Storage.forget`. With a `key` option, give it the whole message. */
-  readonly keyOf: (message: M | { readonly id: string; readonly source?: string | undefined }) => string | undefined
+  /**
+   * The stored key, for `Storage.inspect` and `Storage.forget`. `source` is an envelope's own (`undefined` if it has
+   * none), or for a plain message `bull/<queue>`, `nats/<stream>` or `amqp/<queue>`. With a `key` or `source` function,
+   * give it the whole message. From an id alone, use `inspect`.
+   */
+  readonly keyOf: (message: M | { readonly id: string; readonly source: string | undefined }) => string | undefined
   /**
    * Why was this message skipped? Finds the records of an id, whatever its source. It reads through all of the
    * subscriber's keys, so it is for operators: a program uses `keyOf`.

@@ -1,8 +1,10 @@
-import { Effect } from "effect"
+import { Job } from "bullmq"
+import { Duration, Effect } from "effect"
+import { InFlight } from "effect-idempotency"
 import * as BullMq from "effect-idempotency/bullmq"
 import * as RedisStorage from "effect-idempotency/redis"
 import { Redis } from "ioredis"
-import { describe, it } from "vitest"
+import { describe, it, vi } from "vitest"
 import { bullMq } from "./brokers.js"
 import { consumerContract } from "./consumerContract.js"
 import { counted, encoded, killMidHandler, onStage, until } from "./harness.js"
@@ -59,6 +61,28 @@ describe.concurrent("BullMQ", () => {
         await until("it is gone", async () => (await queue.getJob("order-1")) === undefined)
       }
       expect([worker.runs.length, counted("replays", queue.name)]).toEqual([1, 1])
+    }))
+
+  it("says in a waiting job's log why it waits, ever more rarely, and outlives a failed write", ({
+    expect,
+    onTestFinished
+  }) =>
+    onStage(broker(), async ({ consume }) => {
+      const queue = await fresh()
+      const { log } = Job.prototype
+      const spy = vi.spyOn(Job.prototype, "log").mockImplementation(function (this: Job, row) {
+        return this.queueName === queue.name && row.includes("(wait 2)")
+          ? Promise.reject(new Error("full"))
+          : log.call(this, row)
+      })
+      onTestFinished(() => spy.mockRestore())
+      await queue.add("job", 1, { jobId: "o-1", attempts: 1 })
+      let waits = 0
+      const inFlight = new InFlight({ key: "inner", retryAfter: Duration.zero })
+      await consume(queue.name, () => (++waits <= 5 ? Effect.fail(inFlight) : Effect.void))
+      await until("it is completed", async () => (await queue.getCompletedCount()) === 1)
+      const { logs } = await queue.getJobLogs("o-1")
+      expect(logs.map((row) => /\(wait (\d+)\).*Another run holds/.exec(row)?.[1])).toEqual(["1", "4"])
     }))
 
   it("follows a job's own attempts and backoff", ({ expect }) =>
