@@ -46,6 +46,18 @@ export interface CheckOptions<M, R, RI = never> extends Consumer<M, R>, Schedule
   readonly schedule?: Schedule | undefined
 }
 
+/** What a check that passed has covered. With `exactlyOnce`, nothing is allowed or skipped. */
+export interface CheckSummary {
+  /** Give it to `checkHandler` to try the same schedules. */
+  readonly seed: number
+  /** How many schedules were tried. */
+  readonly schedules: number
+  /** In how many a recorded effect repeated, which was allowed because its run was cut short. */
+  readonly repeatsAllowed: number
+  /** In how many the invariant was not asked, because a run was cut short. It may not hold there. */
+  readonly invariantSkipped: number
+}
+
 /** How `checkHandler` rejects. Its message holds the problem, the timeline and the seed. */
 export class CheckFailed extends Error {
   override readonly name: string = "CheckFailed"
@@ -72,19 +84,22 @@ interface Trial {
   readonly problem: string | undefined
   readonly effects: ReadonlyArray<string>
   readonly log: Log
+  /** Whether a run was cut short, and so allowed to repeat. */
+  readonly excused: boolean
 }
 
 /**
  * Checks a consumer under generated schedules of duplicates, reordering, lost acks, crashes and storage faults, on a
  * virtual clock. Every message must be acked, and each `recordEffect` must take place once: it may repeat only where
  * its run was cut short, as the guard's promise allows. A failure is shrunk, and rejects with a timeline and a seed.
+ * A pass resolves with a summary. Where even a crash must repeat nothing, set `exactlyOnce`.
  *
  * @example
  * it("bills once", () => checkHandler({ messages: [{ id: "a" }, { id: "b" }], handler: onOrder, layer: FakeBank }))
  */
 export const checkHandler = async <M, R = never, RI = never>(
   options: CheckOptions<M, R, RI> & LayerIfNeeded<R, RI>
-): Promise<void> => {
+): Promise<CheckSummary> => {
   const { messages, seed = randomInt(2 ** 31) } = options
   if (!Number.isSafeInteger(seed)) throw new RangeError(`seed must be a whole number, not ${brief(seed)}`)
   const numRuns = toCount("runs", options.runs ?? 100)
@@ -92,8 +107,17 @@ export const checkHandler = async <M, R = never, RI = never>(
   const fail = (schedule: Schedule, { log, problem }: Trial): CheckFailed =>
     new CheckFailed({ problem: problem!, seed, schedule, timeline: timelineOf(log.events, namer(messages)) })
 
+  const summary = { seed, schedules: 0, repeatsAllowed: 0, invariantSkipped: 0 }
+  const tryAndCount = async (schedule: Schedule, expected: ReadonlyArray<string>): Promise<Trial> => {
+    const trial = await tryOnce(options, schedule, seed, expected)
+    summary.schedules++
+    if (trial.excused && new Set(trial.effects).size < trial.effects.length) summary.repeatsAllowed++
+    if (trial.excused && options.invariant !== undefined) summary.invariantSkipped++
+    return trial
+  }
+
   const calm = calmSchedule(messages.length)
-  const first = await tryOnce(options, calm, seed, [])
+  const first = await tryAndCount(calm, [])
   if (first.problem !== undefined) throw fail(calm, first)
   if (first.effects.length === 0 && options.invariant === undefined) {
     throw new TypeError(
@@ -103,7 +127,7 @@ export const checkHandler = async <M, R = never, RI = never>(
 
   let failure: CheckFailed | undefined
   const passes = async (schedule: Schedule): Promise<boolean> => {
-    const trial = await tryOnce(options, schedule, seed, first.effects)
+    const trial = await tryAndCount(schedule, first.effects)
     if (trial.problem !== undefined) failure = fail(schedule, trial)
     return trial.problem === undefined
   }
@@ -117,6 +141,7 @@ export const checkHandler = async <M, R = never, RI = never>(
     if (result.failed && failure === undefined) throw result.errorInstance ?? new Error("fast-check was interrupted")
   }
   if (failure !== undefined) throw failure
+  return summary
 }
 
 const tryOnce = async <M, R, RI>(
@@ -130,17 +155,19 @@ const tryOnce = async <M, R, RI>(
   const time = new VirtualTime()
   const log = new Log(() => time.unsafeCurrentTimeMillis())
   let effects: ReadonlyArray<string> = []
+  let excused = false
 
   const trial = Effect.gen(function* () {
     yield* play(options, schedule, log)
     const { events } = log
     const excuses = exactlyOnce === true ? [] : voidRunsIn(events)
+    excused = excuses.length > 0
     effects = effectsIn(events).map(({ name }) => name)
     const problem =
       findUnacked(events, messages.length, namer(messages)) ??
       findRepeat(events, excuses) ??
       findMissing(effects, expected)
-    if (problem !== undefined || invariant === undefined || excuses.length > 0) return problem
+    if (problem !== undefined || invariant === undefined || excused) return problem
     return yield* ask(() => invariant(effects))
   })
 
@@ -154,7 +181,7 @@ const tryOnce = async <M, R, RI>(
     )
   )
   if (exit !== undefined && Exit.isFailure(exit)) throw Cause.squash(exit.cause)
-  return { problem: exit === undefined ? `The run never ended\n${hangAdvice}` : exit.value, effects, log }
+  return { problem: exit === undefined ? `The run never ended\n${hangAdvice}` : exit.value, effects, log, excused }
 }
 
 const ask = <R>(

@@ -1,4 +1,4 @@
-export { CheckFailed, checkHandler, type CheckOptions } from "./checkHandler.js"
+export { CheckFailed, checkHandler, type CheckOptions, type CheckSummary } from "./checkHandler.js"
 export { type ContractTest, storageContract } from "./contract/index.js"
 export { type Consumer, deliver, recordEffect, type Report } from "./deliver.js"
 export { type ChooseFault, faultyStorage, type StorageFault } from "./faults.js"

@@ -33,8 +33,8 @@ export interface Delivery {
   readonly after?: DurationInput | undefined
   /** What happens to the delivery or its worker. */
   readonly fault?: DeliveryFault | undefined
-  /** What happens to the worker's next storage operations, in order. */
-  readonly storageFaults?: ReadonlyArray<StorageFault | undefined> | undefined
+  /** What happens to the worker's next storage operations, in order. `undefined`, or `null` from JSON, lets one through. */
+  readonly storageFaults?: ReadonlyArray<StorageFault | null | undefined> | undefined
 }
 
 /** Everything that goes wrong in one run. It is plain data, so a failure's schedule can be kept as a test. */

@@ -19,7 +19,7 @@ const chargeWithKey = (order: Order) =>
 const guard = <E, R>(handler: (order: Order) => Effect.Effect<void, E, R>) =>
   QueueTier.withIdempotency(handler, { subscriber: "billing" })
 
-const failureOf = (check: Promise<void>) =>
+const failureOf = (check: Promise<unknown>) =>
   check.then(
     () => expect.unreachable("the check passed"),
     (error: unknown) => {
@@ -79,6 +79,30 @@ describe("a correctly guarded handler passes", () => {
       seed
     })
     expect(asked).toBeGreaterThan(50)
+  })
+})
+
+describe("the summary", () => {
+  it("counts the schedules that skipped the invariant, which exactlyOnce does not skip", async () => {
+    let asked = 0
+    const options = {
+      messages,
+      layer: ledger,
+      handler: guard((order) => Effect.map(Ledger, (rows) => void rows.push(order.id))),
+      invariant: () => Effect.map(Ledger, (rows) => ++asked > 0 && rows.length === 2),
+      seed
+    }
+    const summary = await checkHandler(options)
+    expect(summary.invariantSkipped).toBeGreaterThan(0)
+    expect(summary).toMatchObject({ seed, schedules: asked + summary.invariantSkipped, repeatsAllowed: 0 })
+    expect((await failureOf(checkHandler({ ...options, exactlyOnce: true }))).problem).toContain("invariant")
+  })
+
+  it("counts an allowed repeat, but not one that the provider dropped", async () => {
+    const check = (effect: typeof charge) =>
+      checkHandler({ messages, handler: guard(effect), schedule: crashAfterEffect, seed })
+    expect(await check(charge)).toEqual({ seed, schedules: 2, repeatsAllowed: 1, invariantSkipped: 0 })
+    expect(await check(chargeWithKey)).toMatchObject({ repeatsAllowed: 0 })
   })
 })
 
@@ -197,6 +221,13 @@ it("repeats a failure from its seed, or from its schedule as JSON", async () => 
   expect((await failureOf(checkHandler({ ...options, seed: first.seed }))).message).toBe(first.message)
   const schedule = JSON.parse(JSON.stringify(first.schedule))
   expect((await failureOf(checkHandler({ ...options, schedule }))).timeline).toBe(first.timeline)
+})
+
+it("plays a schedule whose gaps between storage faults became null in JSON", async () => {
+  const timelineOf = async (schedule: Schedule) =>
+    (await failureOf(checkHandler({ ...orderBound, schedule, seed }))).timeline
+  const schedule: Schedule = { deliveries: [{ message: 1, storageFaults: [undefined, { _tag: "LostReply" }] }] }
+  expect(await timelineOf(JSON.parse(JSON.stringify(schedule)))).toBe(await timelineOf(schedule))
 })
 
 it("leaves no fiber behind, even of crashed workers", async () => {

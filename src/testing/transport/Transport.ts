@@ -119,7 +119,7 @@ export class Transport<R> {
     this.#unacked.set(attempt, redeliver)
     this.#count(1)
     if (worker.isStill) redeliver()
-    worker.storageFaults.push(...storageFaults)
+    worker.storageFaults.push(...storageFaults.map((each) => each ?? undefined))
     const interrupt = (): void => {
       if (!this.#unacked.has(attempt) || worker.state === "crashed") return
       worker.note({ _tag: "Interrupted", attempt: attempt.id })
