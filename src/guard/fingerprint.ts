@@ -20,7 +20,7 @@ export const digestOf = (input: unknown): string | undefined =>
 export const canonical = (value: unknown, depth: number = 0): string => {
   switch (typeof value) {
     case "string":
-      return JSON.stringify(value)
+      return quote(value)
     case "number":
     case "boolean":
     case "undefined":
@@ -49,13 +49,32 @@ const sequence = (items: Iterable<unknown>, depth: number): string => {
 }
 
 const properties = (value: object, depth: number): string => {
-  let text = ""
-  for (const name of Object.keys(value).sort()) {
+  const names = Object.keys(value)
+  sortNames(names)
+  let text = "{"
+  for (const name of names) {
     const item = (value as Record<string, unknown>)[name]
-    if (item !== undefined) text += `${text === "" ? "" : ","}${JSON.stringify(name)}:${canonical(item, depth)}`
+    if (item !== undefined) text += `${text.length === 1 ? "" : ","}${quote(name)}:${canonical(item, depth)}`
   }
-  return `{${text}}`
+  return `${text}}`
 }
+
+// Most objects have a few properties, and for those Array.sort costs several times as much.
+const sortNames = (names: Array<string>): void => {
+  if (names.length > 16) return void names.sort()
+  for (let index = 1; index < names.length; index++) {
+    const name = names[index]!
+    let place = index
+    for (; place > 0 && names[place - 1]! > name; place--) names[place] = names[place - 1]!
+    names[place] = name
+  }
+}
+
+// oxlint-disable-next-line no-control-regex
+const needsEscaping = /["\\\0-\x1f\ud800-\udfff]/
+
+// The same text as JSON.stringify, which is slow to start.
+const quote = (text: string): string => (needsEscaping.test(text) ? JSON.stringify(text) : `"${text}"`)
 
 const unordered = (items: Iterable<unknown>, depth: number): string =>
   Array.from(items, (item) => canonical(item, depth))

@@ -22,7 +22,8 @@ interface Lane {
   queue: Array<Request>
   /** How many at the front have left. `shift` would be quadratic on a long queue. */
   taken: number
-  readonly underWay: Set<ReadonlyArray<Request>>
+  /** Not a Set: V8 chains a churning Set's old tables, which carries every finished call into the old heap. */
+  underWay: Array<ReadonlyArray<Request>>
 }
 
 // Small queues leave in several batches of this size, so that the store works on one while this process reads another.
@@ -41,7 +42,7 @@ export class Batcher {
   readonly #size: number
   readonly #concurrency: number
   readonly #laneOf: ((key: string) => string) | undefined
-  readonly #onlyLane: Lane = { queue: [], taken: 0, underWay: new Set() }
+  readonly #onlyLane: Lane = { queue: [], taken: 0, underWay: [] }
   readonly #lanes = new Map([["", this.#onlyLane]])
   readonly #lockedAlarm: Alarm
   #locked: Array<Request> = []
@@ -70,7 +71,7 @@ export class Batcher {
   send(operation: Operation): Reply | Request {
     if (this.#closed) return failed(layerClosed)
     const lane = this.#lane(operation.key)
-    const alone = !this.#gathering && lane.underWay.size === 0
+    const alone = !this.#gathering && lane.underWay.length === 0
     const replies = alone ? this.#execute([operation]) : undefined
     if (replies !== undefined && answered(replies) && replies[0] !== undefined && replies[0]._tag !== "Locked") {
       return replies[0]
@@ -93,7 +94,7 @@ export class Batcher {
     if (this.#laneOf === undefined) return this.#onlyLane
     const name = this.#laneOf(key)
     let lane = this.#lanes.get(name)
-    if (lane === undefined) this.#lanes.set(name, (lane = { queue: [], taken: 0, underWay: new Set() }))
+    if (lane === undefined) this.#lanes.set(name, (lane = { queue: [], taken: 0, underWay: [] }))
     return lane
   }
 
@@ -112,7 +113,7 @@ export class Batcher {
         this.#size,
         Math.max(preferredSize, Math.ceil((lane.queue.length - lane.taken) / this.#concurrency))
       )
-      while (lane.queue.length > 0 && lane.underWay.size < this.#concurrency) {
+      while (lane.queue.length > 0 && lane.underWay.length < this.#concurrency) {
         const batch = takeBatch(lane, size)
         if (batch.length > 0) this.#follow(lane, batch, this.#execute(batch.map((request) => request.operation)))
       }
@@ -129,9 +130,9 @@ export class Batcher {
 
   #follow(lane: Lane, batch: ReadonlyArray<Request>, replies: ReturnType<Backend["execute"]>): void {
     for (const request of batch) request.sent = true
-    lane.underWay.add(batch)
+    lane.underWay.push(batch)
     const onExit = (exit: Exit.Exit<ReadonlyArray<Reply>, unknown>): void => {
-      lane.underWay.delete(batch)
+      lane.underWay = lane.underWay.filter((other) => other !== batch)
       // The callers are about to send their next operations, which should leave together.
       if (batch.length > 1 || lane.queue.length > 0) this.#gather()
       this.#deliver(batch, exit)
@@ -165,9 +166,7 @@ export class Batcher {
     for (const lane of this.#lanes.values()) {
       lane.queue = lane.queue.slice(lane.taken).filter((request) => request.answer === undefined)
       lane.taken = 0
-      for (const batch of lane.underWay) {
-        if (batch.every((request) => request.answer !== undefined)) lane.underWay.delete(batch)
-      }
+      lane.underWay = lane.underWay.filter((batch) => batch.some((request) => request.answer === undefined))
       if (lane.queue.length > 0) this.#gather()
     }
   }
