@@ -18,8 +18,6 @@ export default defineConfig({
           name: "unit",
           include: ["test/**/*.test.ts"],
           exclude: ["test/integration/**"],
-          // Importing Effect anew for each file would take as long as the tests.
-          poolOptions: { forks: { isolate: false } },
           globalSetup: "test/support/sharedServers.ts",
           testTimeout: 120_000,
           hookTimeout: 120_000

@@ -1,24 +1,23 @@
 import * as Cause from "effect/Cause"
-import type * as Context from "effect/Context"
 import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
 import * as Either from "effect/Either"
 import * as Exit from "effect/Exit"
 import * as FiberRef from "effect/FiberRef"
-import { dual, identity } from "effect/Function"
+import { dual } from "effect/Function"
 import * as Option from "effect/Option"
 import type * as Scope from "effect/Scope"
 import { randomUUID } from "node:crypto"
-import { ClaimLost, InFlight, InvalidKey, KeyReused, type StorageError } from "./Errors.js"
+import { type ClaimLost, InFlight, InvalidKey, KeyReused, type StorageError } from "./Errors.js"
 import { type AnyPolicy, Call, currentHold, type Request, requestFor } from "./guard/Call.js"
 import { finalError, toJson } from "./guard/codec.js"
 import { runHandler } from "./guard/handlerFiber.js"
 import { digestKey } from "./guard/key.js"
 import { replay } from "./guard/replay.js"
+import { scopedClaim } from "./guard/scopedClaim.js"
 import { spaceOf } from "./guard/Space.js"
 import { noteRun, traced, warnNotStored } from "./guard/telemetry.js"
 import { andThen } from "./internal/andThen.js"
-import { withoutTransaction } from "./internal/sqlContext.js"
 import type * as O from "./Options.js"
 import type { Held, Processed, Unreadable } from "./storage/Backend.js"
 import { claimKey } from "./storage/ClaimHold.js"
@@ -74,7 +73,7 @@ export const claim = <
 > =>
   enterWith(options, (call) =>
     Effect.flatMap(acquire(call), (found): AnyEffect => {
-      if (found._tag === "Hold") return scopedClaim(call, found)
+      if (found._tag === "Hold") return scopedClaim(call, found, { confirm, release })
       return Effect.map(replay(call, call.key!, found), (value) => ({ _tag: "Replayed", value }))
     })
   ) as Effect.Effect<never>
@@ -149,7 +148,7 @@ const settle = (call: Call, hold: Hold, exit: Exit.Exit<unknown, unknown>): AnyE
   // Which message of a batch an error belongs to is known only once it has failed alone.
   const error = hold.isBatch && call.key === undefined ? Option.none() : finalError(call.failure, exit.cause)
   if (Option.isSome(error)) return andThen(confirm(call, hold, error.value, true), () => exit)
-  const lost = Cause.isInterrupted(exit.cause) ? lostClaim(hold) : undefined
+  const lost = Cause.isInterrupted(exit.cause) ? hold.lost() : undefined
   return andThen(release(call, hold), (): AnyEffect => (lost === undefined ? exit : Exit.fail(lost)))
 }
 
@@ -173,38 +172,6 @@ const release = (call: Call, hold: Hold): Effect.Effect<void> => {
   return hold.release()
 }
 
-const lostClaim = ({ claimant, stopped }: Hold): ClaimLost | undefined =>
-  stopped === undefined || stopped === "grace" ? undefined : new ClaimLost({ key: claimant.key ?? "", reason: stopped })
-
-const outsideItsTransaction =
-  "This claim's transaction is not in the context here, so writes have not joined it. Call claim and confirm in one block, with no withSpan or provide around claim alone"
-
-const scopedClaim = (call: Call, hold: Hold): AnyEffect<O.Claimed<unknown, unknown>> =>
-  Effect.gen(function* () {
-    noteRun(call)
-    const stopped = Effect.unsafeMakeLatch(hold.stopped !== undefined)
-    hold.onStop = () => stopped.unsafeOpen()
-    yield* Effect.addFinalizer(() => (hold.running ? release(call, hold) : Effect.void))
-    yield* Effect.locallyScoped(currentHold, hold)
-    // The work between claim and confirm joins the guard's transaction, if it has one.
-    if (call.transactions !== undefined)
-      yield* Effect.locallyScopedWith(FiberRef.currentContext, (context) => hold.provide(context))
-    const confirmOnce = (isFinalError: boolean) => (value: unknown) =>
-      Effect.contextWithEffect((context: Context.Context<never>) => {
-        if (!hold.running) return Effect.dieMessage("This claim is confirmed or released already")
-        if (!hold.isProvided(context)) return Effect.dieMessage(outsideItsTransaction)
-        // What follows in this Scope is no longer under the claim.
-        return FiberRef.update(currentHold, (current) => (current === hold ? call.outer : current)).pipe(
-          Effect.zipRight(
-            FiberRef.update(FiberRef.currentContext, call.transactions === undefined ? identity : withoutTransaction)
-          ),
-          Effect.flatMap(() => confirm(call, hold, value, isFinalError))
-        )
-      }).pipe(Effect.uninterruptible)
-    const lost = Effect.flatMap(stopped.await, () => Effect.fail(lostClaim(hold)!))
-    return { _tag: "Claimed", confirm: confirmOnce(false), confirmFailure: confirmOnce(true), lost }
-  })
-
 /**
  * Starts a call. It is uninterruptible except where it waits, so that no claim is left without a settlement.
  * @internal
@@ -221,13 +188,6 @@ export const guard = (request: Request, handler: AnyEffect): AnyEffect =>
     () => request,
     (call) => protocol(call, handler)
   )
-
-/** @internal */
-export const guardWithOutcome = (request: Request, handler: AnyEffect): AnyEffect<O.Outcome<unknown>> =>
-  enter(
-    () => request,
-    (call) => protocolWithOutcome(call, handler)
-  ) as AnyEffect<O.Outcome<unknown>>
 
 const enterWith = (options: AnyOptions, body: (call: Call) => AnyEffect): AnyEffect => {
   const { key } = options

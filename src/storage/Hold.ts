@@ -1,6 +1,6 @@
 import type * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
-import type { ClaimLost, StorageError } from "../Errors.js"
+import { ClaimLost, type StorageError } from "../Errors.js"
 import type { Held, Processed, Unreadable } from "./Backend.js"
 import type { Holds } from "./Holds.js"
 import type { Limits } from "./limits.js"
@@ -83,6 +83,14 @@ export class Hold {
     this.running = false
     this.holds.remove(this)
     return Effect.void
+  }
+
+  /** The error for a handler that was stopped for any reason but its own caller's interruption. */
+  lost(): ClaimLost | undefined {
+    const { claimant, stopped } = this
+    return stopped === undefined || stopped === "grace"
+      ? undefined
+      : new ClaimLost({ key: claimant.key ?? "", reason: stopped })
   }
 
   /** Lets the handler go on for `grace` at most. */
