@@ -61,16 +61,21 @@ export const calls = (run: <A, E>(first: Effect.Effect<A, E>) => Effect.Effect<A
     maxResultBytes: 1
   }),
   longKey: withIdempotency(run(Effect.void), { name: "long", key: ":".repeat(1024) }),
-  queue: QueueTier.withIdempotency((_: { id: string; source: string }) => run(Effect.void), { subscriber: "billing" })({
+  queue: QueueTier.withIdempotency((_message: { id: string; source: string }) => run(Effect.void), {
+    subscriber: "billing"
+  })({
     id: "m-1",
     source: "shop"
   }),
-  event: EventTier.withIdempotency((_: { id: string }) => run(Effect.void), { name: "email" })({ id: "e-1" }),
-  command: CommandTier.withIdempotency((_: { idempotencyKey: string; cents: number }) => run(Effect.succeed(receipt)), {
-    name: "pay",
-    principal: () => "u-1",
-    success: Receipt
-  })({ idempotencyKey: "c-1", cents: 5 }),
+  event: EventTier.withIdempotency((_message: { id: string }) => run(Effect.void), { name: "email" })({ id: "e-1" }),
+  command: CommandTier.withIdempotency(
+    (_message: { idempotencyKey: string; cents: number }) => run(Effect.succeed(receipt)),
+    {
+      name: "pay",
+      principal: () => "u-1",
+      success: Receipt
+    }
+  )({ idempotencyKey: "c-1", cents: 5 }),
   inFlight: withIdempotency(run(Effect.never), {
     name: "slow",
     key: "o-1",

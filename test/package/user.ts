@@ -14,12 +14,17 @@ const onMessage = QueueTier.withIdempotency(
   (message: Envelope.Envelope<string>) => Effect.asVoid(record(message.payload)),
   { subscriber: "billing" }
 )
-const onEvent = EventTier.withIdempotency((_: { id: string }) => Effect.asVoid(record("event")), { name: "email" })
-const onCommand = CommandTier.withIdempotency((_: { idempotencyKey: string; user: string }) => record("command"), {
-  name: "pay",
-  principal: (command) => command.user,
-  success: Schema.Number
+const onEvent = EventTier.withIdempotency((_message: { id: string }) => Effect.asVoid(record("event")), {
+  name: "email"
 })
+const onCommand = CommandTier.withIdempotency(
+  (_message: { idempotencyKey: string; user: string }) => record("command"),
+  {
+    name: "pay",
+    principal: (command) => command.user,
+    success: Schema.Number
+  }
+)
 
 const program = Effect.gen(function* () {
   const message = yield* Envelope.make("queue")
