@@ -9,3 +9,10 @@ export const problemWith = (text: unknown): string | undefined => {
   if (text.includes("\0")) return "holds a NUL"
   return text.isWellFormed() ? undefined : "holds a lone surrogate"
 }
+
+/** Returns text that passes `problemWith`, or throws an error that names the field or option. */
+export const checkText = (field: string, value: unknown): string => {
+  const problem = problemWith(value)
+  if (problem !== undefined) throw new TypeError(`${field} ${problem}`)
+  return value as string
+}

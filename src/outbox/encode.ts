@@ -6,7 +6,7 @@ import type * as Tracer from "effect/Tracer"
 import { v7 as uuidV7 } from "uuid"
 import type { Envelope, Metadata } from "../Envelope.js"
 import { notJson } from "../internal/json.js"
-import { problemWith } from "../internal/text.js"
+import { checkText } from "../internal/text.js"
 import { InvalidMessage } from "./errors.js"
 
 /** A message to enqueue. Each text field is 1 to 1,024 bytes. */
@@ -33,13 +33,6 @@ interface Prepared<Payload> {
 
 const optionalFields = ["source", "orderingKey", "correlationId", "causationId", "traceparent"] as const
 const chunkLength = 4 * 1024 * 1024
-
-/** Returns a text field that Postgres stores unchanged, or throws an error that names it. */
-export const checkText = (field: string, value: unknown): string => {
-  const problem = problemWith(value)
-  if (problem !== undefined) throw new TypeError(`${field} ${problem}`)
-  return value as string
-}
 
 const toJson = (payload: unknown): string => {
   const found = notJson(payload)

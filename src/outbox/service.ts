@@ -5,8 +5,9 @@ import * as Effect from "effect/Effect"
 import * as Layer from "effect/Layer"
 import { toCount } from "../internal/options.js"
 import { withoutTransaction } from "../internal/sqlContext.js"
+import { checkText } from "../internal/text.js"
 import { migrate, script, type Table } from "../layers/postgres/migrate.js"
-import { checkText, type Encoding } from "./encode.js"
+import type { Encoding } from "./encode.js"
 import { migrations, tableOf } from "./table.js"
 
 /** Where and how messages are enqueued. */
