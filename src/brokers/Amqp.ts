@@ -1,13 +1,14 @@
 import type { ConsumeMessage } from "amqplib"
 import type * as Effect from "effect/Effect"
 import type * as Layer from "effect/Layer"
+import { checkText } from "../internal/text.js"
 import type { AnySchema } from "../Options.js"
 import type { Publisher } from "../outbox/Publisher.js"
 import { type ConnectionOptions, dialer, fitsShortString } from "./amqp/connection.js"
 import type { DeadLetters } from "./amqp/copies.js"
 import { openListener } from "./amqp/listener.js"
 import { openSender } from "./amqp/sender.js"
-import { checkName, makeConsumer } from "./shared/consumer.js"
+import { makeConsumer } from "./shared/consumer.js"
 import { makePublisher } from "./shared/publisher.js"
 import type { Consumer, HandlingOptions, Received } from "./shared/types.js"
 
@@ -52,7 +53,7 @@ export const layerConsumer = <A, I, RS, E, R, F extends AnySchema = never, Inbox
   options: ConsumerOptions<A, I, RS, F, Inbox>
 ): Consumer<Message<A>, R | RS, Inbox> => {
   const { deadLetters } = options
-  const from = checkShort("queue", checkName("queue", options.queue))
+  const from = checkShort("queue", checkText("queue", options.queue))
   if (deadLetters === undefined) checkShort('queue, with ".dead-letters" added,', `${from}.dead-letters`)
   else checkShort("deadLetters.exchange", deadLetters.exchange)
   return makeConsumer({ from, open: openListener(dialer(options), from, deadLetters) }, handler, options)

@@ -1,11 +1,12 @@
 import type { ConnectionOptions, Job, QueueOptions, WorkerOptions } from "bullmq"
 import type * as Effect from "effect/Effect"
 import type * as Layer from "effect/Layer"
+import { checkText } from "../internal/text.js"
 import type { AnySchema } from "../Options.js"
 import type { Publisher } from "../outbox/Publisher.js"
 import { openSender } from "./bullmq/sender.js"
 import { openWorker } from "./bullmq/worker.js"
-import { checkName, makeConsumer } from "./shared/consumer.js"
+import { makeConsumer } from "./shared/consumer.js"
 import { idWithin, makePublisher } from "./shared/publisher.js"
 import type { Consumer, HandlingOptions, Received } from "./shared/types.js"
 
@@ -51,7 +52,7 @@ export const layerConsumer = <A, I, RS, E, R, F extends AnySchema = never, Inbox
   handler: (message: Message<NoInfer<A>>) => Effect.Effect<void, E, R>,
   options: ConsumerOptions<A, I, RS, F, Inbox>
 ): Consumer<Message<A>, R | RS, Inbox> => {
-  const from = checkName("queue", options.queue)
+  const from = checkText("queue", options.queue)
   if (from.includes(":")) throw new TypeError('queue cannot hold ":"')
   if ((options.format as string) === "bytes") throw new TypeError('format cannot be "bytes": a job\'s data is JSON')
   const open = openWorker(from, { ...options.worker, connection: checkConnection(options) })

@@ -1,12 +1,13 @@
 import type { JetStreamOptions, JsMsg } from "@nats-io/jetstream"
 import type * as Effect from "effect/Effect"
 import type * as Layer from "effect/Layer"
+import { checkText } from "../internal/text.js"
 import type { AnySchema } from "../Options.js"
 import type { Publisher } from "../outbox/Publisher.js"
 import { checkConnection, type Connection, isSubject } from "./nats/connection.js"
 import { openPuller } from "./nats/puller.js"
 import { openSender } from "./nats/sender.js"
-import { checkName, makeConsumer } from "./shared/consumer.js"
+import { makeConsumer } from "./shared/consumer.js"
 import { idWithin, makePublisher } from "./shared/publisher.js"
 import type { Consumer, HandlingOptions, Received } from "./shared/types.js"
 
@@ -52,10 +53,10 @@ export const layerConsumer = <A, I, RS, E, R, F extends AnySchema = never, Inbox
   options: ConsumerOptions<A, I, RS, F, Inbox>
 ): Consumer<Message<A>, R | RS, Inbox> => {
   checkConnection(options.connection)
-  if (options.deadLetters !== undefined && !isSubject(checkName("deadLetters", options.deadLetters))) {
+  if (options.deadLetters !== undefined && !isSubject(checkText("deadLetters", options.deadLetters))) {
     throw new TypeError("deadLetters must be a subject without spaces or wildcards")
   }
-  const from = `${checkName("stream", options.stream)}/${checkName("consumer", options.consumer)}`
+  const from = `${checkText("stream", options.stream)}/${checkText("consumer", options.consumer)}`
   return makeConsumer({ from, open: openPuller(options), idWithin }, handler, options)
 }
 

@@ -9,7 +9,6 @@ import * as Stream from "effect/Stream"
 import * as Tracer from "effect/Tracer"
 import { escapePart } from "../../guard/key.js"
 import { withoutTransaction } from "../../internal/sqlContext.js"
-import { problemWith } from "../../internal/text.js"
 import { list, Storage } from "../../Storage.js"
 import { defaultLimits, readLimits } from "../../storage/limits.js"
 import type { AnyHandler } from "../../tiers/guardMessages.js"
@@ -32,13 +31,6 @@ export interface Adapter {
 export interface Intake {
   /** Called once every handler has ended: settles what is left, and disconnects. */
   readonly close: () => Promise<unknown>
-}
-
-/** Checks an option that names a queue, a stream or the like. */
-export const checkName = (option: string, name: unknown): string => {
-  const problem = problemWith(name)
-  if (problem !== undefined) throw new TypeError(`${option} ${problem}`)
-  return name as string
 }
 
 // Handlers outlive whatever built the Layer, so they take neither its span nor its transaction.
