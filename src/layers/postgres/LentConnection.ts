@@ -1,42 +1,121 @@
 import type { Connection } from "@effect/sql/SqlConnection"
 import { SqlError } from "@effect/sql/SqlError"
 import * as Effect from "effect/Effect"
+import * as FiberRef from "effect/FiberRef"
+import { identity } from "effect/Function"
 import * as Stream from "effect/Stream"
+import { type Savepoint, type Turn, Turns } from "./Turns.js"
 
-/** The handler's view of the connection. A fiber that outlives the transaction must not write into the next one. */
+type Statement<A> = Effect.Effect<A, SqlError>
+type Step = (effect: Statement<unknown>) => Statement<unknown>
+
+const currentSavepoint = FiberRef.unsafeMake<Savepoint | undefined>(undefined, { join: identity })
+
+const newTurn: Effect.Effect<Turn> = Effect.map(FiberRef.get(currentSavepoint), (from) => ({
+  from,
+  onStart: undefined
+}))
+
+const crossedRollback =
+  "a nested sql.withTransaction rolled back over a statement from outside its savepoint. Keep slow work, and waits for other fibers, out of a savepoint that has concurrent SQL beside it"
+
+/**
+ * The handler's view of the connection. A fiber that outlives the transaction must not write into the next one, and a
+ * savepoint's rollback must not undo another fiber's writes.
+ */
 export class LentConnection implements Connection {
-  ended = false
+  /** Why the transaction must not commit. */
+  spoiled: string | undefined = undefined
+  #ended = false
   readonly #connection: Connection
+  readonly #turns = new Turns()
 
   constructor(connection: Connection) {
     this.#connection = connection
   }
 
+  end(): void {
+    this.#ended = true
+    this.#turns.closeAll()
+  }
+
   execute(...args: Parameters<Connection["execute"]>): ReturnType<Connection["execute"]> {
-    return this.#whileOpen(() => this.#connection.execute(...args))
+    return this.#send(() => this.#connection.execute(...args))
   }
 
   executeRaw(...args: Parameters<Connection["executeRaw"]>): ReturnType<Connection["executeRaw"]> {
-    return this.#whileOpen(() => this.#connection.executeRaw(...args))
+    return this.#send(() => this.#connection.executeRaw(...args))
   }
 
   executeValues(...args: Parameters<Connection["executeValues"]>): ReturnType<Connection["executeValues"]> {
-    return this.#whileOpen(() => this.#connection.executeValues(...args))
+    return this.#send(() => this.#connection.executeValues(...args))
   }
 
   executeUnprepared(...args: Parameters<Connection["executeUnprepared"]>): ReturnType<Connection["executeUnprepared"]> {
-    return this.#whileOpen(() => this.#connection.executeUnprepared(...args))
+    const statement = (): ReturnType<Connection["executeUnprepared"]> => this.#connection.executeUnprepared(...args)
+    if (args[0].startsWith("SAVEPOINT effect_sql_")) return this.#savepoint(statement)
+    if (args[0].startsWith("ROLLBACK TO SAVEPOINT effect_sql_")) return this.#rollbackTo(statement)
+    return this.#send(statement)
   }
 
   executeStream(...args: Parameters<Connection["executeStream"]>): ReturnType<Connection["executeStream"]> {
-    return Stream.unwrap(this.#whileOpen(() => Effect.succeed(this.#connection.executeStream(...args))))
+    return Stream.unwrapScoped(
+      Effect.gen(this, function* () {
+        const turn = yield* Effect.acquireRelease(newTurn, (own) => this.#end(own))
+        yield* this.#turns.await(turn)
+        const rows = yield* this.#unlessRefused(() => Effect.succeed(this.#connection.executeStream(...args)))
+        // With its first rows it has its place in the transaction, and its consumer may have SQL of its own to send.
+        return Stream.mapChunksEffect(rows, (chunk) => Effect.as(this.#end(turn), chunk))
+      })
+    )
   }
 
-  #whileOpen<A>(statement: () => Effect.Effect<A, SqlError>): Effect.Effect<A, SqlError> {
-    return Effect.suspend(() =>
-      this.ended
-        ? Effect.fail(new SqlError({ message: "The guard's transaction has ended", cause: undefined }))
-        : statement()
+  /**
+   * `withTransaction` sends nothing when a savepoint succeeds. But it pipes its body and its rollback onto this
+   * statement, so that pipe is the savepoint's whole life.
+   */
+  #savepoint<A>(statement: () => Statement<A>): Statement<A> {
+    const pipe = (...steps: ReadonlyArray<Step>): Statement<unknown> =>
+      Effect.flatMap(FiberRef.get(currentSavepoint), (parent) => {
+        const savepoint: Savepoint = { parent, state: "unopened" }
+        const opening = this.#send(() => Effect.tap(statement(), () => this.#turns.open(savepoint)))
+        const whole = steps.reduce<Statement<unknown>>((effect, step) => step(effect), opening)
+        return Effect.ensuring(
+          Effect.locally(whole, currentSavepoint, savepoint),
+          Effect.sync(() => this.#turns.close(savepoint))
+        )
+      })
+    return Object.assign(this.#send(statement), { pipe })
+  }
+
+  #rollbackTo<A>(statement: () => Statement<ReadonlyArray<A>>): Statement<ReadonlyArray<A>> {
+    return this.#inTurn(({ from }) => {
+      // Savepoints are named by depth, so for one that never opened Postgres would go back to an earlier namesake.
+      if (from?.state === "unopened") return Effect.succeed([])
+      if (from?.state !== "opened") this.spoiled = crossedRollback
+      return this.spoiled === undefined ? this.#unlessRefused(statement) : Effect.succeed([])
+    })
+  }
+
+  #send<A>(statement: () => Statement<A>): Statement<A> {
+    return this.#inTurn(() => this.#unlessRefused(statement))
+  }
+
+  #inTurn<A>(use: (turn: Turn) => Statement<A>): Statement<A> {
+    return Effect.acquireUseRelease(
+      newTurn,
+      (turn) => Effect.flatMap(this.#turns.await(turn), () => use(turn)),
+      (turn) => this.#end(turn)
     )
+  }
+
+  #end(turn: Turn): Effect.Effect<void> {
+    return Effect.sync(() => this.#turns.end(turn))
+  }
+
+  #unlessRefused<A>(statement: () => Statement<A>): Statement<A> {
+    if (!this.#ended && this.spoiled === undefined) return statement()
+    const message = `The guard's transaction has ${this.#ended ? "ended" : `failed: ${this.spoiled}`}`
+    return Effect.fail(new SqlError({ message, cause: undefined }))
   }
 }

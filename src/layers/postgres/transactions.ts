@@ -67,13 +67,14 @@ export const makeBegin = (sql: SqlClient, table: Table, qualified: string): Tran
       connection.executeRaw(text, params)
     const close = Scope.close(scope, Exit.void)
     const rollback = Effect.suspend(() => {
-      lent.ended = true
+      lent.end()
       // A cancel aimed at the handler's last statement can hit the ROLLBACK instead.
       return Effect.flatMap(Effect.ignore(Effect.orElse(run("ROLLBACK"), () => run("ROLLBACK"))), () => close)
     })
 
     const commit: Session["commit"] = (keys, { outcome, retention, undoWrites }) => {
-      lent.ended = true
+      lent.end()
+      if (lent.spoiled !== undefined) return Effect.zipRight(rollback, Effect.fail(lent.spoiled))
       let steps = run("COMMIT")
       if (keys.length > 0 && (outcome !== "" || retention < Infinity)) {
         steps = Effect.zipRight(run(complete, [keys, retention < Infinity ? retention : null, outcome]), steps)
