@@ -1,5 +1,7 @@
+import { execFile } from "node:child_process"
 import { writeFile } from "node:fs/promises"
 import { delimiter, dirname, join } from "node:path"
+import { promisify } from "node:util"
 import { environment, expand, locate, type Package } from "./install.js"
 import { freePort, host } from "./ports.js"
 import { type Server, startGroup, startServer } from "./server.js"
@@ -20,11 +22,17 @@ const rabbitMq: Package = {
 // Debian's erl script has /usr/lib/erlang built in. This one takes its place for an unpacked Erlang.
 const erlScript = '#!/bin/sh\nEMU=beam PROGNAME=erl exec "$BINDIR/erlexec" "$@"\n'
 
+/** A RabbitMQ server. */
+export interface RabbitMq extends Server {
+  /** Runs `rabbitmqctl` on this server. */
+  readonly control: (...args: ReadonlyArray<string>) => Promise<unknown>
+}
+
 /**
  * Starts RabbitMQ, whose `guest` user may do anything. On 3.10, a quorum queue declared just before `kill` comes back
  * with no leader: leave two seconds between them.
  */
-export const startRabbitMq = async (): Promise<Server> => {
+export const startRabbitMq = async (): Promise<RabbitMq> => {
   const program = await locate(rabbitMq)
   const [unpacked] = program.prefix === undefined ? [] : expand(join(program.prefix, "usr/lib/erlang/erts-*/bin"))
   const base = environment(program)
@@ -40,14 +48,16 @@ export const startRabbitMq = async (): Promise<Server> => {
         ready: /entering the main select/
       }))
     )
-    return own(
+    let env: NodeJS.ProcessEnv = {}
+    const server = await own(
       startServer("rabbitmq", async ({ port, folder }) => {
         await writeFile(join(folder, "rabbitmq.conf"), `listeners.tcp.1 = ${host}:${port}\n`)
         if (unpacked !== undefined) await writeFile(join(folder, "erl"), erlScript, { mode: 0o755 })
-        const env = {
+        env = {
           ...base,
           ...(unpacked !== undefined && {
-            PATH: [folder, base["PATH"]].join(delimiter),
+            PATH: [folder, unpacked, base["PATH"]].join(delimiter),
+            ESCRIPT_EMULATOR: join(folder, "erl"),
             ROOTDIR: dirname(dirname(unpacked)),
             BINDIR: unpacked
           }),
@@ -57,6 +67,7 @@ export const startRabbitMq = async (): Promise<Server> => {
           RABBITMQ_NODENAME: "rabbit@localhost",
           RABBITMQ_DIST_PORT: String(await freePort()),
           RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS: "+fnu -start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
+          RABBITMQ_CTL_ERL_ARGS: "+fnu -start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
           RABBITMQ_SCHEDULER_BIND_TYPE: "u",
           RABBITMQ_LOGS: "-",
           // Each of these defaults to the system's own RabbitMQ.
@@ -72,5 +83,8 @@ export const startRabbitMq = async (): Promise<Server> => {
         return { url, command: program.path, args: [], env, ready: /Server startup complete/ }
       })
     )
+    const control: RabbitMq["control"] = (...args) =>
+      promisify(execFile)(join(dirname(program.path), "rabbitmqctl"), args, { env })
+    return { ...server, control }
   })
 }

@@ -1,8 +1,9 @@
 import type { ConfirmChannel, Message, Options } from "amqplib"
 import type { Outcome } from "../../outbox/Publisher.js"
-import { Reopening } from "../shared/promises.js"
+import { patience, Reopening, within } from "../shared/promises.js"
 import { unavailable, unsendable } from "../shared/publisher.js"
 import { type Dial, fitsShortString, type Link } from "./connection.js"
+import { Returns } from "./Returns.js"
 
 /** A message and where it goes. */
 export interface Outgoing {
@@ -14,7 +15,9 @@ export interface Outgoing {
 
 interface Open extends Link {
   readonly channel: ConfirmChannel
-  readonly unconfirmed: Map<Outgoing, { returned: boolean }>
+  readonly returns: Returns
+  /** Why RabbitMQ has stopped reading, during a memory or disk alarm. */
+  blocked: string | undefined
   error: unknown
 }
 
@@ -28,14 +31,25 @@ export class Outlet {
     this.#open = new Reopening((lost) => this.#connect(dial, lost))
   }
 
-  /** One outcome for each message. Rejects if the broker cannot be reached. */
-  async send(messages: ReadonlyArray<Outgoing>): Promise<Array<Outcome>> {
-    const open = await this.#open.get()
+  /** One outcome for each message. Rejects if the broker cannot be reached, or blocks publishers. */
+  async send(messages: ReadonlyArray<Outgoing>, givenUp?: AbortSignal): Promise<Array<Outcome>> {
+    const open = await this.ready()
+    givenUp?.throwIfAborted()
+    // Only the end of the connection frees what it holds. But a blocked one takes no more anyway, and each new one
+    // would linger on a server that is short of room and does not read its close.
+    givenUp?.addEventListener("abort", () => open.blocked === undefined && open.destroy())
     return Promise.all(messages.map((message) => this.#refusal(message) ?? this.#publish(open, message)))
   }
 
+  /** Connects if need be, and rejects where `send` would. */
+  async ready(): Promise<Open> {
+    const open = await this.#open.get()
+    if (open.blocked !== undefined) throw new Error(`RabbitMQ blocks publishers: ${open.blocked}`)
+    return open
+  }
+
   async declareQueue(name: string, options: Options.AssertQueue): Promise<void> {
-    await (await this.#open.get()).channel.assertQueue(name, options)
+    await (await this.ready()).channel.assertQueue(name, options)
   }
 
   close(): Promise<void> {
@@ -51,18 +65,16 @@ export class Outlet {
     }
     const link = await dial(onError)
     try {
-      const channel = await link.model.createConfirmChannel()
-      const unconfirmed: Open["unconfirmed"] = new Map()
+      const channel = await within(patience, link.model.createConfirmChannel())
+      const returns = new Returns()
+      const destroy = (): void => (lost(), link.destroy())
+      const opened: Open = { ...link, destroy, channel, returns, blocked: undefined, error: undefined }
       channel.on("error", onError)
       channel.on("close", () => (lost(), void link.close()))
-      // A return comes before its confirm, and carries no delivery tag.
-      channel.on("return", ({ content, fields }: Message) => {
-        for (const [sent, state] of unconfirmed) {
-          const isSame = sent.routingKey === fields.routingKey && sent.exchange === fields.exchange
-          if (isSame && sent.content.equals(content)) state.returned = true
-        }
-      })
-      return (open = { ...link, channel, unconfirmed, error: undefined })
+      channel.on("return", ({ content, fields }: Message) => returns.mark({ ...fields, content }))
+      link.model.on("blocked", (reason: string) => (opened.blocked = reason))
+      link.model.on("unblocked", () => (opened.blocked = undefined))
+      return (open = opened)
     } catch (error) {
       await link.close()
       throw error
@@ -77,13 +89,12 @@ export class Outlet {
 
   #publish(open: Open, message: Outgoing): Promise<Outcome> {
     const { content, exchange, properties, routingKey } = message
-    const state = { returned: false }
-    open.unconfirmed.set(message, state)
+    const watched = open.returns.watch(message)
     return new Promise((resolve) => {
       const settle = (error: unknown): void => {
-        open.unconfirmed.delete(message)
+        open.returns.unwatch(watched)
         if (error != null) return resolve(this.#refusal(message) ?? unavailable(open.error ?? error))
-        if (!state.returned) return resolve("confirmed")
+        if (!watched.isReturned) return resolve("confirmed")
         resolve(
           unsendable(`No queue is bound to ${JSON.stringify(routingKey)} on exchange ${JSON.stringify(exchange)}`)
         )

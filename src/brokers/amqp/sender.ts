@@ -23,5 +23,9 @@ export const openSender = (dial: Dial, exchange: string): Sender => {
       ...ifShort("correlationId", correlationId)
     }
   })
-  return { send: (messages) => outlet.send(messages.map(toOutgoing)), close: () => outlet.close() }
+  return {
+    send: (messages, givenUp) => outlet.send(messages.map(toOutgoing), givenUp),
+    probe: () => outlet.ready(),
+    close: () => outlet.close()
+  }
 }

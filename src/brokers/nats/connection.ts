@@ -23,6 +23,8 @@ export const link = async (connection: Connection): Promise<Link> => {
     ignoreAuthErrorAbort: true,
     pingInterval: 15_000,
     timeout: patience,
+    // A stack trace for every publish, which nothing here reads.
+    noAsyncTraces: true,
     ...connection
   })
   return { nats, close: () => bestEffort(nats.flush()).then(() => bestEffort(nats.close())) }

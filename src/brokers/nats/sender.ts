@@ -1,7 +1,7 @@
 import { jetstream, JetStreamApiError, type JetStreamOptions } from "@nats-io/jetstream"
 import { headers, InvalidArgumentError } from "@nats-io/transport-node"
 import type { Encoded, Outcome } from "../../outbox/Publisher.js"
-import { Reopening } from "../shared/promises.js"
+import { Lifeline, Reopening } from "../shared/promises.js"
 import { brokerId, envelopeMark, type Sender, unavailable, unsendable } from "../shared/publisher.js"
 import { type Connection, isSubject, link, typeHeader } from "./connection.js"
 import { isUnrouted, store } from "./store.js"
@@ -9,12 +9,17 @@ import { isUnrouted, store } from "./store.js"
 export const openSender = (connection: Connection, options: JetStreamOptions | undefined): Sender => {
   const current = new Reopening(async (lost) => {
     const opened = await link(connection)
-    if (opened.nats !== connection) void opened.nats.closed().then(lost)
-    return { ...opened, js: jetstream(opened.nats, options) }
+    const lifeline = new Lifeline()
+    void opened.nats.closed().then(() => {
+      if (opened.nats !== connection) lost()
+      lifeline.cut(new Error("The connection to NATS closed"))
+    })
+    return { ...opened, lifeline, js: jetstream(opened.nats, options) }
   })
 
-  const send: Sender["send"] = async (messages) => {
+  const send: Sender["send"] = async (messages, givenUp) => {
     const { js } = await current.get()
+    givenUp.throwIfAborted()
     const unrouted = new Map<string, Promise<boolean>>()
 
     const explain = async (topic: string, error: unknown): Promise<Outcome> => {
@@ -46,5 +51,8 @@ export const openSender = (connection: Connection, options: JetStreamOptions | u
     return Promise.all(messages.map(sendOne))
   }
 
-  return { send, close: () => current.end((opened) => opened.close()) }
+  // The server answers a ping after all that came before it. The client fails one when it reconnects, but not when it closes.
+  const probe: Sender["probe"] = () => current.get().then(({ lifeline, nats }) => lifeline.hold(() => nats.flush()))
+
+  return { send, probe, close: () => current.end((opened) => opened.close()) }
 }

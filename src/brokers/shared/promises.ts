@@ -15,6 +15,34 @@ export const within = <A>(millis: number, promise: Promise<A>): Promise<A> =>
 export const bestEffort = (promise: Promise<unknown> | undefined): Promise<unknown> =>
   within(patience, promise ?? Promise.resolve()).catch(() => {})
 
+/** Ends waits that a client would leave hanging. Unlike a race with one long-lived promise, it keeps none that ended. */
+export class Lifeline {
+  readonly #waiting = new Set<(error: unknown) => void>()
+  #cut: { readonly error: unknown } | undefined
+
+  /** Starts `work`, unless the line is cut, and rejects if it is cut meanwhile. */
+  hold<A>(work: () => Promise<A>): Promise<A> {
+    return new Promise((resolve, reject) => {
+      if (this.#cut !== undefined) return reject(this.#cut.error)
+      work()
+        .then(resolve, reject)
+        .finally(() => this.#waiting.delete(reject))
+      this.#waiting.add(reject)
+    })
+  }
+
+  /** Until it is mended, the first error stands. */
+  cut(error: unknown): void {
+    this.#cut ??= { error }
+    for (const reject of this.#waiting) reject(error)
+    this.#waiting.clear()
+  }
+
+  mend(): void {
+    this.#cut = undefined
+  }
+}
+
 /** Something opened on first use, and again after it failed to open or reported itself `lost`. */
 export class Reopening<A> {
   readonly #open: (lost: () => void) => Promise<A>

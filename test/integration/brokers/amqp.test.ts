@@ -1,7 +1,8 @@
 import type { ConsumeMessage } from "amqplib"
 import { Effect } from "effect"
 import * as Amqp from "effect-idempotency/amqp"
-import { describe, it } from "vitest"
+import { Unsendable } from "effect-idempotency/outbox"
+import { describe, it, vi } from "vitest"
 import { unique } from "../../support/storages.js"
 import { quorum, rabbitMq } from "./brokers.js"
 import { consumerContract } from "./consumerContract.js"
@@ -169,6 +170,36 @@ it("blames a message over RabbitMQ's size limit, and its neighbours get through"
     const huge = { id: "huge", topic: queue, body: "0".repeat(2 ** 27 + 1) }
     expect(await publish(huge, encoded(queue, "m"))).toMatchObject([{ _tag: "Unsendable" }, { _tag: "Unavailable" }])
     expect(await publish(huge, encoded(queue, "m"))).toMatchObject([{ _tag: "Unsendable" }, "confirmed"])
+  }))
+
+it("matches returns to their messages in linear time, and blames every equal one", ({ expect, onTestFinished }) =>
+  onStage(broker(), async ({ publisher }) => {
+    const [publish, unbound] = [await publisher(), unique()]
+    const messages = Array.from({ length: 1000 }, (_, n) => encoded(unbound, `m-${n % 500}`))
+    const comparisons = vi.spyOn(Buffer.prototype as Buffer, "equals")
+    onTestFinished(() => comparisons.mockRestore())
+    const outcomes = await publish(...messages)
+    expect(outcomes.filter((outcome) => outcome instanceof Unsendable)).toHaveLength(1000)
+    expect(comparisons.mock.calls.length).toBeLessThan(5000)
+  }))
+
+it("sends nothing more while a memory alarm blocks it, says why, and carries on afterwards", ({ expect }) =>
+  onStage(broker(), async ({ consume, publisher }) => {
+    const [queue, publish] = [await broker().declare(undefined, {}), await publisher()]
+    await publish(encoded(queue, "before"))
+    await broker().control("set_vm_memory_high_watermark", "0")
+    try {
+      const isRefused = async (id: string) =>
+        JSON.stringify(await publish.briefly(encoded(queue, id))).includes("low on memory")
+      await until("it is blocked", () => isRefused("unanswered"), 10_000)
+      for (const id of ["retry-1", "retry-2"]) expect(await isRefused(id)).toBe(true)
+    } finally {
+      await broker().control("set_vm_memory_high_watermark", "0.4")
+    }
+    await until("it is sent", async () => (await publish(encoded(queue, "after")).catch(() => []))[0] === "confirmed")
+    const worker = await consume(queue, undefined, { concurrency: 1 })
+    await until("the last has arrived", () => worker.payloads().includes("after"))
+    expect(worker.payloads().filter((id) => id !== "unanswered")).toEqual(["before", "after"])
   }))
 
 // A quorum queue that is this new would come back without a leader.

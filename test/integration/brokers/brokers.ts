@@ -50,7 +50,7 @@ export const bullMq = async () => {
       (await queueOf(queue).getFailed()).map((job) => ({ body: JSON.stringify(job.data), reason: job.failedReason! })),
     stop: () => (connection.disconnect(), server.stop())
   }
-  return { ...broker, queueOf }
+  return { ...broker, connection, queueOf }
 }
 
 export const nats = async () => {
@@ -154,5 +154,5 @@ export const rabbitMq = async () => {
       })),
     stop: server.stop
   }
-  return { ...broker, declare, onChannel, takeAll }
+  return { ...broker, declare, onChannel, takeAll, control: server.control }
 }

@@ -8,7 +8,7 @@ import { describe, it, vi } from "vitest"
 import { bullMq } from "./brokers.js"
 import { consumerContract } from "./consumerContract.js"
 import { counted, encoded, killMidHandler, onStage, until } from "./harness.js"
-import { publisherContract } from "./publisherContract.js"
+import { publisherContract, queuesNoRetries } from "./publisherContract.js"
 import { survivesRestart } from "./restart.js"
 import { shareServers } from "./servers.js"
 
@@ -125,6 +125,51 @@ describe.concurrent("BullMQ", () => {
       const [job] = await queue.getCompleted()
       expect(job!.id).toBe("order%3A1@shop")
       expect(await run(worker.layer.inspect(job!.id!))).toMatchObject([{ key: job!.returnvalue.key }])
+    }))
+
+  // commandTimeout rejects a command, but leaves it in the client's queue.
+  it.for([{}, { commandTimeout: 50 }])(
+    "queues no retries on a client of the caller's with %o",
+    (options, { onTestFinished }) =>
+      onStage(broker(), (stage) =>
+        queuesNoRetries(broker(), stage, (url) => {
+          const connection = new Redis(url, options).on("error", () => {})
+          onTestFinished(() => connection.disconnect())
+          return BullMq.layerPublisher({ connection })
+        })
+      )
+  )
+
+  it("adds no listeners to a client of the caller's in an outage", ({ expect, onTestFinished }) =>
+    onStage(broker(), async ({ proxy, publisher }) => {
+      const [queue, link] = [await broker().declare(), await proxy()]
+      const connection = new Redis(link.url, { maxRetriesPerRequest: null, retryStrategy: () => 10 })
+      onTestFinished(() => connection.disconnect())
+      connection.on("error", () => {})
+      link.refuse()
+      const publish = await publisher(BullMq.layerPublisher({ connection }))
+      const listenersAfter = async (sends: number) => {
+        for (let n = 0; n < sends; n++) await publish.briefly(encoded(queue, "m"))
+        return connection.listenerCount("ready") + connection.listenerCount("end")
+      }
+      for (const _ of ["from the start", "later"]) {
+        link.refuse()
+        const first = await listenersAfter(2)
+        expect(await listenersAfter(10)).toBeLessThanOrEqual(first + 1)
+        link.restore()
+        await until("it is sent", async () => (await publish(encoded(queue, "m")).catch(() => []))[0] === "confirmed")
+      }
+    }))
+
+  it("publishes to any number of topics over one connection", ({ expect }) =>
+    onStage(broker(), async ({ publisher }) => {
+      const [name, { url }] = [await broker().declare(), broker().server]
+      const publish = await publisher(BullMq.layerPublisher({ connection: { url, connectionName: name } }))
+      const outcomes = await publish(...Array.from({ length: 300 }, (_, n) => encoded(`${name}-${n}`, "m")))
+      expect(new Set(outcomes)).toEqual(new Set(["confirmed"]))
+      const clients = String(await broker().connection.client("LIST"))
+      expect(clients.split(`name=${name} `).length - 1).toBe(1)
+      for (const n of [0, 299]) expect(await broker().pending(`${name}-${n}`)).toBe(1)
     }))
 
   it("takes a client and a prefix, leaves the client open, and refuses only the job over sizeLimit", ({ expect }) =>

@@ -85,7 +85,11 @@ export const stage = async (broker: Broker, services: AnyLayer = MemoryStorage.l
 
   const publisher = async (layer: Layer.Layer<Publisher> = publishers[broker.name](broker.server.url)) => {
     const { publish } = Context.get((await open(layer)).context, Publisher)
-    return (...messages: Parameters<typeof publish>[0]) => run(publish(messages))
+    type Messages = Parameters<typeof publish>[0]
+    return Object.assign((...messages: Messages) => run(publish(messages)), {
+      /** Gives up as the relay does at its `publishTimeout`. */
+      briefly: (...messages: Messages) => run(Effect.either(Effect.timeout(publish(messages), "100 millis")))
+    })
   }
 
   const proxy = async () => {

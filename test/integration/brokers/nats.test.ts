@@ -1,13 +1,14 @@
 import { AckPolicy } from "@nats-io/jetstream"
-import { headers, nanos } from "@nats-io/transport-node"
+import { connect, headers, nanos } from "@nats-io/transport-node"
 import { Duration, Effect, Schema } from "effect"
 import { InFlight } from "effect-idempotency"
+import * as Nats from "effect-idempotency/nats"
 import { describe, it } from "vitest"
 import { unique } from "../../support/storages.js"
 import { nats } from "./brokers.js"
 import { consumerContract } from "./consumerContract.js"
 import { counted, encoded, onStage, quick, until } from "./harness.js"
-import { publisherContract } from "./publisherContract.js"
+import { publisherContract, queuesNoRetries } from "./publisherContract.js"
 import { survivesRestart } from "./restart.js"
 import { shareServers } from "./servers.js"
 
@@ -134,6 +135,19 @@ describe.concurrent("JetStream", () => {
       expect(outcomes).toEqual(["confirmed", "confirmed", "confirmed"])
       expect(await broker().stored(stream)).toHaveLength(2)
     }))
+
+  // The client's own timeout ends a publish, but leaves its bytes in the socket's buffer.
+  it.for([5000, 20])(
+    "queues no retries on a connection of the caller's, with a timeout of %i ms",
+    (timeout, { onTestFinished }) =>
+      onStage(broker(), (stage) =>
+        queuesNoRetries(broker(), stage, async (servers) => {
+          const connection = await connect({ servers })
+          onTestFinished(() => connection.close())
+          return Nats.layerPublisher({ connection, jetstream: { timeout } })
+        })
+      )
+  )
 
   it("blames a message that is too large, or that only an ordinary subscriber answers", ({ expect }) =>
     onStage(broker(), async ({ publisher }) => {

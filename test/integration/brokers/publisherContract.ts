@@ -2,12 +2,32 @@ import { PgClient } from "@effect/sql-pg"
 import { Layer, Redacted, Schema } from "effect"
 import * as MemoryStorage from "effect-idempotency/memory"
 import * as Outbox from "effect-idempotency/outbox"
-import { describe, it } from "vitest"
+import { describe, expect as expectThat, it } from "vitest"
 import type { Server } from "../../../scripts/servers/index.js"
 import { unique } from "../../support/storages.js"
 import type { Broker } from "./brokers.js"
 import { publishers } from "./consumers.js"
 import { encoded, onStage, quick, type Stage, until } from "./harness.js"
+
+/** Whatever a client had buffered arrives once the link is back, so the broker shows what was kept. */
+export const queuesNoRetries = async (
+  broker: Broker,
+  { consume, proxy, publisher }: Stage,
+  layerAt: (url: string) => Layer.Layer<Outbox.Publisher> | Promise<Layer.Layer<Outbox.Publisher>>
+) => {
+  const [queue, link] = [await broker.declare(), await proxy()]
+  const publish = await publisher(await layerAt(link.url))
+  const confirm = (id: string) =>
+    until(`${id} is confirmed`, async () => (await publish(encoded(queue, id)).catch(() => []))[0] === "confirmed")
+  await confirm("before")
+  link.blackHole()
+  for (const id of ["unanswered", "retry-1", "retry-2", "retry-3"]) await publish.briefly(encoded(queue, id))
+  link.restore()
+  await confirm("after")
+  const worker = await consume(queue, undefined, { concurrency: 1 })
+  await until("the last has arrived", () => worker.payloads().includes("after"))
+  expectThat(worker.payloads().filter((id) => id !== "unanswered")).toEqual(["before", "after"])
+}
 
 /** What every broker's Publisher must do, under the real relay. */
 export const publisherContract = (broker: () => Broker, postgres: () => Server, { hasRoutes = true } = {}) => {
@@ -122,6 +142,9 @@ export const publisherContract = (broker: () => Broker, postgres: () => Server, 
         await worker.ran(2)
         expect(worker.payloads().sort()).toEqual(["m-1", "m-2"])
       }))
+
+    it("queues no retries behind a publish that a silent broker left unanswered", () =>
+      onStage(broker(), (stage) => queuesNoRetries(broker(), stage, publishers[broker().name])))
 
     it("parks a message whose topic the broker cannot take, while the others flow", ({ expect }) =>
       withOutbox(async (stage) => {
