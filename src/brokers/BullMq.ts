@@ -31,7 +31,7 @@ export interface ConsumerOptions<
   readonly queue: string
   /** How to read a job that no `layerPublisher` added: its data is the payload, or an envelope. Default `"json"`. */
   readonly format?: "json" | "envelope" | undefined
-  /** More of the Worker's options, such as `prefix`. `maxStalledCount` is 15 unless set. */
+  /** More of the Worker's options, such as `prefix`. `maxStalledCount` is 1,000 unless set. */
   readonly worker?: Omit<WorkerOptions, "connection" | "concurrency" | "autorun"> | undefined
 }
 

@@ -1,11 +1,11 @@
 import type { Channel, ConsumeMessage } from "amqplib"
+import { createHash } from "node:crypto"
 import { setTimeout as sleep } from "node:timers/promises"
-import { maxLostDeliveries } from "../shared/handling.js"
 import { envelopeMark } from "../shared/publisher.js"
 import type { Runner } from "../shared/Runner.js"
 import { type Held, type Progress, seeThrough } from "../shared/seeThrough.js"
 import type { Delivery } from "../shared/types.js"
-import { type Copier, recall } from "./copies.js"
+import { type Copier, recall, returnsOf } from "./copies.js"
 
 /** One `basic.consume`, and how much of its prefetch is taken by messages that stepped aside. */
 interface Window {
@@ -16,10 +16,15 @@ interface Window {
 const maxAside = 1000
 // A channel that closes right after its acks loses the last of them on a busy quorum queue, and AMQP cannot confirm an ack.
 const ackLinger = 500
+// A quorum queue drops a message after 20, guilty or not. The rest are for workers that die before its copy is stored.
+const maxReturns = 5
 
 const text = (value: unknown): string | undefined => (typeof value === "string" && value !== "" ? value : undefined)
 
-const deliveryOf = (message: ConsumeMessage, origin: string): Delivery => {
+const identityOf = ({ content, properties: { messageId } }: ConsumeMessage): string =>
+  `${createHash("sha256").update(content).digest("base64")}${text(messageId) ?? ""}`
+
+const deliveryOf = (message: ConsumeMessage, origin: string, lost: number, isLost: () => boolean): Delivery => {
   const { appId, correlationId, headers, messageId, type } = message.properties
   return {
     raw: message,
@@ -31,7 +36,9 @@ const deliveryOf = (message: ConsumeMessage, origin: string): Delivery => {
       topic: message.fields.routingKey,
       correlationId: text(correlationId),
       traceparent: text(headers?.["traceparent"])
-    }
+    },
+    again: lost > 0 ? { lost, identity: identityOf(message) } : undefined,
+    isLost
   }
 }
 
@@ -120,23 +127,35 @@ export class Subscription {
       this.#makeRoom()
     }
     const held: Held = {
-      delivery: deliveryOf(message, this.#origin),
-      isLost: () => this.#isLost,
+      delivery: deliveryOf(message, this.#origin, history.lost, () => this.#isLost),
       ack,
       exchange,
       deadLetter: (reason) => this.#copier.deadLetter(message, reason).then(ack),
-      giveBack: async (progress) => (progress === undefined ? this.#channel.nack(message) : exchange(progress)),
+      // A requeue keeps its place, but counts as a loss. So it is only for a message that has none.
+      giveBack: async (progress) =>
+        progress === undefined && history.lost === 0 ? this.#channel.nack(message) : exchange(progress ?? history),
       stepAside: () => {
         if (!isAside) countAside(1)
         isAside = true
       }
     }
-    // A quorum queue would discard it after five more.
-    const doom =
-      history.lost < maxLostDeliveries
-        ? undefined
-        : await this.#runner.giveUp(held.delivery, `It was delivered ${history.lost} times and never settled`)
-    await seeThrough(this.#runner, held, history, doom)
+    if (this.#needsCopy(message) && (await this.#isSwapped(exchange(history)))) return
+    await seeThrough(this.#runner, held, history)
     if (isAside) countAside(-1)
+  }
+
+  // A copy starts the quorum queue's count again, and carries the count that a classic queue does not keep.
+  #needsCopy(message: ConsumeMessage): boolean {
+    const returns = returnsOf(message)
+    return returns > 0 ? returns >= maxReturns : message.fields.redelivered && this.#runner.needsBrokersCount
+  }
+
+  // The copy can arrive before the ack has left, and if it killed the worker then, there would be two.
+  #isSwapped(swap: Promise<void>): Promise<boolean> {
+    this.#runner.shield(swap.then(() => sleep(ackLinger)))
+    return swap.then(
+      () => true,
+      (error: unknown) => (this.#runner.warn("A redelivered message could not be put back", error), false)
+    )
   }
 }

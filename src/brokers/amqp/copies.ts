@@ -19,14 +19,21 @@ export interface History extends Progress {
 
 const count = (value: unknown): number => (Number.isSafeInteger(value) ? Math.max(0, value as number) : 0)
 
+/** How often this very copy came back to its queue. None on a classic queue, which does not count. */
+export const returnsOf = ({ properties: { headers } }: ConsumeMessage): number => count(headers?.["x-delivery-count"])
+
 /** Reads a message's history, and gives a copy the route that its original came by. */
-export const recall = ({ fields, properties: { headers = {} } }: ConsumeMessage): History => {
+export const recall = (message: ConsumeMessage): History => {
+  const {
+    fields,
+    properties: { headers = {} }
+  } = message
   const { "x-idempotency-exchange": exchange, "x-idempotency-routing-key": routingKey } = headers
   if (typeof exchange === "string" && typeof routingKey === "string") Object.assign(fields, { exchange, routingKey })
   return {
     failures: count(headers["x-idempotency-failures"]),
     wait: count(headers["x-idempotency-wait"]),
-    lost: count(headers["x-idempotency-lost"]) + (count(headers["x-delivery-count"]) || Number(fields.redelivered))
+    lost: count(headers["x-idempotency-lost"]) + (returnsOf(message) || Number(fields.redelivered))
   }
 }
 

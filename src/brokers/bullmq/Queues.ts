@@ -51,8 +51,8 @@ export class Queues {
   /** Resolves once the client holds no earlier add. Redis answers in order, but in a cluster each topic has its node. */
   async probe(): Promise<void> {
     await this.#lifeline.hold(() => this.#backend.waitUntilReady())
-    for (const topic of [...this.#unanswered]) {
-      // Any other error is Redis's answer, or the client's as it empties its queue. After `commandTimeout` it keeps the command.
+    for (const topic of this.#unanswered) {
+      // After `commandTimeout` the client keeps a command. Any other error is an answer, or means an emptied queue.
       const answered = (): Promise<unknown> =>
         this.#queueOf(topic)
           .isPaused()

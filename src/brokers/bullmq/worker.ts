@@ -1,7 +1,7 @@
 import { DelayedError, type Job, UnrecoverableError, Worker, type WorkerOptions } from "bullmq"
 import { once } from "node:events"
 import type { Adapter } from "../shared/consumer.js"
-import { type Handling, maxLostDeliveries } from "../shared/handling.js"
+import type { Handling } from "../shared/handling.js"
 import { bestEffort, patience, within } from "../shared/promises.js"
 import { envelopeMark } from "../shared/publisher.js"
 import type { Runner } from "../shared/Runner.js"
@@ -29,9 +29,12 @@ const deliveryOf = (job: Job<unknown>, source: string): Delivery => ({
     source,
     topic: job.queueName,
     traceparent: traceparentOf(job)
-  }
+  },
+  again: job.stalledCounter > 0 ? { lost: job.stalledCounter, identity: `${job.id}@${job.timestamp}` } : undefined
 })
 
+// BullMQ also counts the stalls of a killer's bystanders, so this is only for a job that keeps losing its lock and lives.
+const maxStalledCount = 1000
 const lastLoggedWait = 1024
 
 /** Logs waits 1, 2, 4 and so on. Trimming the log instead would drop the handler's own lines. */
@@ -67,14 +70,18 @@ const processor =
 export const openWorker =
   (queue: string, options: WorkerOptions): Adapter["open"] =>
   async (runner, keyOf) => {
-    const worker = new Worker<unknown>(queue, processor(runner, keyOf, `${options.prefix ?? "bull"}/${queue}`), {
-      maxStalledCount: maxLostDeliveries,
+    const source = `${options.prefix ?? "bull"}/${queue}`
+    const worker = new Worker<unknown>(queue, processor(runner, keyOf, source), {
+      maxStalledCount,
       ...options,
       concurrency: runner.concurrency,
       autorun: false
     })
     const onError = (error: unknown): void => runner.warn("BullMQ reported an error", error)
     worker.on("error", onError)
+    worker.on("failed", (job, error) => {
+      if (job !== undefined && error instanceof UnrecoverableError) void runner.buried(deliveryOf(job, source))
+    })
     try {
       await within(patience, once(worker, "ready"))
     } catch (error) {

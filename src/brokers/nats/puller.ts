@@ -17,17 +17,21 @@ export interface Source {
   readonly jetstream?: JetStreamOptions | undefined
 }
 
-const deliveryOf = (message: JsMsg, source: string): Delivery => ({
+// Sequences start again when a stream is made anew.
+const placeOf = (message: JsMsg): string => `${message.seq}@${message.timestampNanos}`
+
+const deliveryOf = (message: JsMsg, source: string, isLost: () => boolean): Delivery => ({
   raw: message,
   body: message.data,
   marked: message.headers?.get(typeHeader) === envelopeMark,
   plain: {
-    // Sequences start again when a stream is made anew.
-    id: message.headers?.get("Nats-Msg-Id") || `${message.seq}@${message.timestampNanos}`,
+    id: message.headers?.get("Nats-Msg-Id") || placeOf(message),
     source,
     topic: message.subject,
     traceparent: message.headers?.get("traceparent", Match.IgnoreCase) || undefined
-  }
+  },
+  again: message.redelivered ? { lost: message.info.deliveryCount - 1, identity: placeOf(message) } : undefined,
+  isLost
 })
 
 const pullFrom = async (source: Source, { close, nats }: Link, runner: Runner): Promise<Intake> => {
@@ -38,6 +42,7 @@ const pullFrom = async (source: Source, { close, nats }: Link, runner: Runner): 
     throw new Error(`its ack_policy is "${config.ack_policy}", which acks unfinished messages. Make it "explicit"`)
   }
   const origin = `nats/${source.stream}`
+  const isClosed = (): boolean => nats.isClosed()
   const unsettled = new Map<JsMsg, Promise<void>>()
   // Those that run or are next in line. A message that stepped aside is bounded by the consumer's max_ack_pending.
   let active = 0
@@ -62,8 +67,7 @@ const pullFrom = async (source: Source, { close, nats }: Link, runner: Runner): 
       isActive = false
     }
     const held = {
-      delivery: deliveryOf(message, origin),
-      isLost: () => nats.isClosed(),
+      delivery: deliveryOf(message, origin, isClosed),
       ack: () => void (finished.push(message) === 1 && process.nextTick(sendAcks)),
       deadLetter: (reason: string) => deadLetter(js, source.deadLetters, message, reason),
       stepAside,

@@ -7,27 +7,38 @@ import { setMaxListeners } from "node:events"
 import { setTimeout as sleep } from "node:timers/promises"
 import { textOf } from "./BrokerError.js"
 import type { Handling, Turn, Verdict } from "./handling.js"
-import { longestTimer, within } from "./promises.js"
+import type { Losses, Suspect } from "./Losses.js"
+import { bestEffort, longestTimer, within } from "./promises.js"
 import type { Delivery } from "./types.js"
 
 const warningInterval = 10_000
+const suspectPoll = 500
+
+// One for all consumers, since a death takes the whole process.
+let isSuspectRunning = false
 
 /** Runs a broker's deliveries on an Effect runtime, a bounded number at a time and in the order that they came. */
 export class Runner {
   readonly concurrency: number
+  /** Whether only the broker can count the workers that a message kills. */
+  readonly needsBrokersCount: boolean
   readonly #handling: Handling
+  readonly #losses: Losses
   readonly #fork: <A>(effect: Effect.Effect<A, never, unknown>) => Fiber.RuntimeFiber<A>
   readonly #closing = new AbortController()
-  readonly #running = new Set<Fiber.RuntimeFiber<Turn>>()
+  readonly #running = new Set<Fiber.RuntimeFiber<unknown>>()
   readonly #queued: Array<() => void> = []
+  readonly #shields = new Set<Promise<unknown>>()
   readonly #warned = new Map<string, number>()
   #taken = 0
   #onIdle: (() => void) | undefined
   #outageSince: number | undefined
 
-  constructor(handling: Handling, runtime: Runtime.Runtime<unknown>) {
+  constructor(handling: Handling, losses: Losses, runtime: Runtime.Runtime<unknown>) {
     this.concurrency = handling.concurrency
+    this.needsBrokersCount = losses.isVolatile
     this.#handling = handling
+    this.#losses = losses
     this.#fork = Runtime.runFork(runtime)
     setMaxListeners(0, this.#closing.signal)
   }
@@ -39,19 +50,26 @@ export class Runner {
 
   /** Takes one turn at a message that has failed `failures` times. Never rejects. */
   async handle(delivery: Delivery, failures: number, attempts?: number): Promise<Verdict> {
-    if (this.#taken < this.concurrency) this.#taken++
-    else await new Promise<void>((resolve) => this.#queued.push(resolve))
+    const verdict = await this.#takeTurn(delivery, failures, attempts, false)
+    if (verdict._tag !== "Suspect") return verdict
+    if (isSuspectRunning) return { _tag: "Later", delay: suspectPoll, failed: false, reason: "It waits to run alone" }
+    isSuspectRunning = true
     try {
-      if (this.closing.aborted) return { _tag: "Unstarted" }
-      const verdict = await this.#run(this.#handling.turn(delivery, failures, attempts))
-      if (verdict._tag === "Outage") return await this.#sitOut(verdict.reason)
-      this.#outageSince = undefined
-      return verdict
+      return (await this.#takeTurn(delivery, failures, attempts, true)) as Verdict
     } finally {
-      const next = this.#queued.shift()
-      if (next !== undefined) next()
-      else if (--this.#taken === 0) this.#onIdle?.()
+      isSuspectRunning = false
     }
+  }
+
+  /** Starts no redelivered message, which may kill the worker, until `work` has had its chance. */
+  shield(work: Promise<unknown>): void {
+    const shield: Promise<unknown> = bestEffort(work).then(() => this.#shields.delete(shield))
+    this.#shields.add(shield)
+  }
+
+  /** To be called once the broker has a message's dead letter. Any sooner, a death would start its count again. */
+  async buried({ again }: Delivery): Promise<void> {
+    if (again !== undefined) await this.#run(this.#losses.clear(again))
   }
 
   /** Waits, but no longer than until the Layer starts to close. */
@@ -67,11 +85,6 @@ export class Runner {
     this.#fork(this.#handling.annotate(Effect.logWarning(`${what}: ${textOf(error)}`)))
   }
 
-  /** Logs and counts a message that an adapter gives up on without running it. */
-  giveUp(delivery: Delivery, reason: string): Promise<Verdict> {
-    return this.#run(this.#handling.deadLetter(delivery.plain.id, reason))
-  }
-
   /** Starts nothing more, lets running handlers finish for `grace`, then interrupts them. */
   async drain(grace: number): Promise<void> {
     this.#closing.abort()
@@ -81,7 +94,45 @@ export class Runner {
     await idle
   }
 
-  #run<A extends Turn>(turn: Effect.Effect<A, never, unknown>): Promise<A | Verdict> {
+  async #takeTurn(
+    delivery: Delivery,
+    failures: number,
+    attempts: number | undefined,
+    isAlone: boolean
+  ): Promise<Verdict | Suspect> {
+    const { again } = delivery
+    if (again !== undefined) while (this.#shields.size > 0) await Promise.all(this.#shields)
+    const places = isAlone ? this.concurrency : 1
+    const queued = isAlone
+      ? Promise.all(Array.from({ length: places }, async () => this.#takePlace()))
+      : this.#takePlace()
+    if (queued !== undefined) await queued
+    try {
+      if (this.closing.aborted) return { _tag: "Unstarted" }
+      const turn = (doom?: string): Effect.Effect<Turn, never, unknown> =>
+        this.#handling.turn(delivery, failures, attempts, doom)
+      const verdict = await this.#run(again === undefined ? turn() : this.#losses.watch(delivery, again, isAlone, turn))
+      if (verdict._tag === "Outage") return await this.#sitOut(verdict.reason)
+      this.#outageSince = undefined
+      return verdict
+    } finally {
+      for (let place = 0; place < places; place++) this.#freePlace()
+    }
+  }
+
+  #takePlace(): Promise<void> | undefined {
+    if (this.#taken >= this.concurrency) return new Promise((resolve) => this.#queued.push(resolve))
+    this.#taken++
+    return undefined
+  }
+
+  #freePlace(): void {
+    const next = this.#queued.shift()
+    if (next !== undefined) next()
+    else if (--this.#taken === 0) this.#onIdle?.()
+  }
+
+  #run<A>(turn: Effect.Effect<A, never, unknown>): Promise<A | Verdict> {
     return new Promise((resolve) => {
       const fiber = this.#fork(turn)
       this.#running.add(fiber)

@@ -14,6 +14,7 @@ import { defaultLimits, readLimits } from "../../storage/limits.js"
 import type { AnyHandler } from "../../tiers/guardMessages.js"
 import { BrokerError, textOf } from "./BrokerError.js"
 import { type Handling, makeHandling } from "./handling.js"
+import { Losses } from "./Losses.js"
 import { Runner } from "./Runner.js"
 import type { AnyOptions, Consumer } from "./types.js"
 
@@ -50,8 +51,9 @@ export const makeConsumer = <M, R, Inbox extends boolean>(
   readLimits(options, defaultLimits)
 
   const consume = Effect.gen(function* () {
-    const { grace } = readLimits(options, (yield* Storage).holds.defaults)
-    const runner = new Runner(handling, detach(yield* Effect.runtime<unknown>()))
+    const storage = yield* Storage
+    const { grace } = readLimits(options, storage.holds.defaults)
+    const runner = new Runner(handling, new Losses(handling, storage), detach(yield* Effect.runtime<unknown>()))
     const open = Effect.tryPromise({
       try: () => adapter.open(runner, handling.keyOf),
       catch: (error) => new BrokerError({ message: `Cannot consume from ${adapter.from}: ${textOf(error)}` })

@@ -1,4 +1,4 @@
-import type * as Cause from "effect/Cause"
+import * as Cause from "effect/Cause"
 import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
 import * as Either from "effect/Either"
@@ -26,16 +26,20 @@ export type Turn = Verdict | { readonly _tag: "Outage"; readonly reason: string 
 
 /** A handler with its options checked: everything about a consumer that is the same on every broker. */
 export interface Handling {
+  readonly from: string
   readonly concurrency: number
   readonly space: Space
   readonly keyOf: (message: unknown) => string | undefined
-  readonly turn: (delivery: Delivery, failures: number, attempts?: number) => Effect.Effect<Turn, never, unknown>
+  /** With a `doom`, the message is dead-lettered for that reason where its handler would have run. */
+  readonly turn: (
+    delivery: Delivery,
+    failures: number,
+    attempts?: number,
+    doom?: string
+  ) => Effect.Effect<Turn, never, unknown>
   readonly deadLetter: (id: string | undefined, reason: string, cause?: Cause.Cause<unknown>) => Effect.Effect<Verdict>
   readonly annotate: (log: Effect.Effect<void>) => Effect.Effect<void>
 }
-
-/** A message that was out this often with workers that vanished is dead-lettered: it may be what kills them. */
-export const maxLostDeliveries = 15
 
 const deadLetters = Metric.counter("idempotency_dead_letters_total", {
   description: "Messages that a consumer gave up on",
@@ -70,14 +74,17 @@ export const makeHandling = (from: string, handler: AnyHandler, options: AnyOpti
   const counter = Metric.tagged(Metric.tagged(deadLetters, "tier", space.tier), "name", space.name)
 
   const started = new WeakSet<object>()
-  const guarded = guardMessages(space, (message) => (started.add(message as object), handler(message)), {
+  const policy = {
     ...options,
     transaction: inbox === true ? transaction : undefined,
     wait: options.wait ?? Duration.zero,
     // The Runner gives the grace itself: an interrupted guard could not report that its handler had finished.
     grace: Duration.zero,
     unsafeDropInFlight: false
-  })
+  }
+  const guarded = guardMessages(space, (message) => (started.add(message as object), handler(message)), policy)
+  const unfinished = new Error("The message is neither processed nor in flight")
+  const guardAlone = guardMessages(space, () => Effect.die(unfinished), policy)
 
   const annotate = (log: Effect.Effect<void>, id?: string): Effect.Effect<void> =>
     Effect.annotateLogs(log, id === undefined ? { subscriber, from } : { subscriber, from, id: id.slice(0, 1024) })
@@ -88,18 +95,19 @@ export const makeHandling = (from: string, handler: AnyHandler, options: AnyOpti
       Effect.as({ _tag: "DeadLetter", reason: oneLine(reason) })
     )
 
-  const turn: Handling["turn"] = (delivery, failures, attempts = usualAttempts) => {
+  const turn: Handling["turn"] = (delivery, failures, attempts = usualAttempts, doom) => {
     let message: AnyMessage | undefined
 
     const run = (decoded: Either.Either<AnyMessage, string>): Effect.Effect<Turn, unknown, unknown> => {
       if (Either.isLeft(decoded)) return deadLetter(delivery.plain.id, decoded.left)
       const read = (message = decoded.right)
       const ack = (): Turn => ({ _tag: "Ack", message: read, skipped: !started.has(read) })
-      return Effect.map(inTrace(`process ${from}`, read, guarded(read)), ack)
+      return Effect.map(inTrace(`process ${from}`, read, (doom === undefined ? guarded : guardAlone)(read)), ack)
     }
 
     const recover = (cause: Cause.Cause<unknown>): Effect.Effect<Turn> => {
       const id = (message ?? delivery.plain).id
+      if (doom !== undefined && Cause.squash(cause) === unfinished) return deadLetter(id, doom)
       const reason = reasonOf(cause)
       const finding = message === undefined ? undefined : judge(cause, started.has(message), failure)
       switch (finding?._tag) {
@@ -125,5 +133,5 @@ export const makeHandling = (from: string, handler: AnyHandler, options: AnyOpti
   }
 
   const concurrency = toCount("concurrency", options.concurrency ?? 8)
-  return { concurrency, space, keyOf: guarded.keyOf, turn, deadLetter, annotate }
+  return { from, concurrency, space, keyOf: guarded.keyOf, turn, deadLetter, annotate }
 }

@@ -12,8 +12,6 @@ export interface Progress {
 /** A message that this process holds unacked. */
 export interface Held {
   readonly delivery: Delivery
-  /** True once the broker has taken it back. */
-  readonly isLost?: () => boolean
   readonly ack: () => void
   /** Resolves once the broker has the dead letter, and the message is settled. */
   readonly deadLetter: (reason: string) => Promise<void>
@@ -32,9 +30,9 @@ const deadLetterRetry = 5000
  * Keeps a message until it is acked or dead-lettered. It waits for its turns in this process, because JetStream and
  * RabbitMQ count every return to the broker as a delivery. Never rejects.
  */
-export const seeThrough = async (runner: Runner, held: Held, from: Progress, doom?: Verdict): Promise<void> => {
+export const seeThrough = async (runner: Runner, held: Held, from: Progress): Promise<void> => {
   let { failures, wait } = from
-  let verdict = doom
+  let verdict: Verdict | undefined
   let heldSince: number | undefined
   const succeeds = (what: string, step: Promise<void>): Promise<boolean> =>
     step.then(
@@ -42,7 +40,7 @@ export const seeThrough = async (runner: Runner, held: Held, from: Progress, doo
       (error: unknown) => (runner.warn(what, error), false)
     )
 
-  while (held.isLost?.() !== true) {
+  while (held.delivery.isLost?.() !== true) {
     if (runner.closing.aborted) {
       const progress = heldSince === undefined ? undefined : { failures, wait: 0 }
       return void (await succeeds("A message could not be handed back", held.giveBack(progress)))
@@ -58,7 +56,7 @@ export const seeThrough = async (runner: Runner, held: Held, from: Progress, doo
       wait -= step
     } else {
       if (verdict?._tag !== "DeadLetter") verdict = await runner.handle(held.delivery, failures)
-      if (held.isLost?.() === true) return
+      if (held.delivery.isLost?.() === true) return
       if (verdict._tag === "Ack") {
         try {
           return held.ack()
@@ -71,7 +69,11 @@ export const seeThrough = async (runner: Runner, held: Held, from: Progress, doo
         wait = verdict.delay
         if (verdict.failed) failures++
       } else if (verdict._tag === "DeadLetter") {
-        if (await succeeds("A dead letter could not be stored, so it is held", held.deadLetter(verdict.reason))) return
+        const isStored = await succeeds(
+          "A dead letter could not be stored, so it is held",
+          held.deadLetter(verdict.reason)
+        )
+        if (isStored) return runner.buried(held.delivery)
         wait = deadLetterRetry
       }
     }

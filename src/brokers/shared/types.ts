@@ -77,6 +77,14 @@ export interface Consumer<M, R, Inbox extends boolean> extends Layer.Layer<
 /** `HandlingOptions` without its type parameters. */
 export type AnyOptions = HandlingOptions<unknown, unknown, unknown, unknown, AnySchema, boolean>
 
+/** What a broker knows of a message that was out before, and came back unsettled. */
+export interface Redelivery {
+  /** How often, for whatever reason. */
+  readonly lost: number
+  /** The same in every delivery. Unlike an id, every message has one, and it needs no decoding. */
+  readonly identity: string
+}
+
 /** A message as its broker sees it. */
 export interface Delivery {
   readonly raw: unknown
@@ -86,4 +94,7 @@ export interface Delivery {
   readonly marked: boolean
   /** What identifies and describes it if it is plain. */
   readonly plain: Metadata & { readonly id: string | undefined }
+  readonly again?: Redelivery | undefined
+  /** True once the broker has taken it back. */
+  readonly isLost?: () => boolean
 }

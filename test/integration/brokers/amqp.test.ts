@@ -1,8 +1,10 @@
+import { PgClient } from "@effect/sql-pg"
 import type { ConsumeMessage } from "amqplib"
-import { Effect } from "effect"
+import { Effect, Layer, Redacted } from "effect"
 import * as Amqp from "effect-idempotency/amqp"
 import { Unsendable } from "effect-idempotency/outbox"
-import { describe, it, vi } from "vitest"
+import * as PostgresStorage from "effect-idempotency/postgres"
+import { afterAll, beforeAll, describe, it, vi } from "vitest"
 import { unique } from "../../support/storages.js"
 import { quorum, rabbitMq } from "./brokers.js"
 import { consumerContract } from "./consumerContract.js"
@@ -201,6 +203,54 @@ it("sends nothing more while a memory alarm blocks it, says why, and carries on 
     await until("the last has arrived", () => worker.payloads().includes("after"))
     expect(worker.payloads().filter((id) => id !== "unanswered")).toEqual(["before", "after"])
   }))
+
+describe("with a consumer timeout of half a second", () => {
+  // Channels read both settings when they open. The timeout is checked at each tick.
+  const setTimes = (timeout: number, tick: number) =>
+    broker().control(
+      "eval",
+      `application:set_env([{rabbit, [{consumer_timeout, ${timeout}}, {channel_tick_interval, ${tick}}]}]).`
+    )
+  beforeAll(() => setTimes(500, 100))
+  afterAll(() => setTimes(1_800_000, 60_000))
+
+  it.concurrent.for([quorum, {}])(
+    "lets a handler that outlasts it finish, and skips its message: %o",
+    (settings, { expect }) =>
+      onStage(broker(), async ({ consume, logs }) => {
+        const queue = await broker().declare(undefined, settings)
+        await broker().send(queue, 1, { id: "m" })
+        const release = Effect.unsafeMakeLatch()
+        const worker = await consume(queue, () => release.await)
+        await until("it has come again", () => counted("in_flight", queue) > 0)
+        expect(logs.join()).toMatch(/acknowledgement on channel \d+ timed out/)
+        release.unsafeOpen()
+        await until("it is skipped", () => counted("replays", queue) > 0)
+        await worker.finish()
+        expect([worker.runs.length, await broker().deadLetters(queue)]).toEqual([1, []])
+      })
+  )
+
+  it.concurrent("gives up on a keyless message whose handler outlasts it every time", ({ expect }) => {
+    const client = PgClient.layer({ url: Redacted.make(postgres().url), connectTimeout: "60 seconds" })
+    return onStage(
+      broker(),
+      async ({ consume, dead }) => {
+        const queue = await broker().declare(undefined, {})
+        await broker().send(queue, 1)
+        // Each run ends only when the next delivery starts another.
+        let previous = Effect.unsafeMakeLatch()
+        const handler = () => {
+          previous.unsafeOpen()
+          return (previous = Effect.unsafeMakeLatch()).await
+        }
+        await consume(queue, handler, { grace: "1 millis" })
+        expect(await dead(queue)).toEqual([{ body: "1", reason: "15 workers died or lost it while they handled it" }])
+      },
+      Layer.provide(PostgresStorage.layer({ table: unique(), timeout: "60 seconds" }), client)
+    )
+  })
+})
 
 // A quorum queue that is this new would come back without a leader.
 survivesRestart(broker, () => broker().declare(undefined, {}))
