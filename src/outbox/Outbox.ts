@@ -1,7 +1,7 @@
 export type { Message } from "./encode.js"
 export { enqueue, type EnqueueError, enqueueWith, type Execute, type Statement } from "./enqueue.js"
 export { InvalidMessage, NoTransaction } from "./errors.js"
-export { type Backlog, backlog, discard, listParked, type Page, type Parked, redrive } from "./operate.js"
+export { type Backlog, backlog, type Chosen, discard, listParked, type Page, type Parked, redrive } from "./operate.js"
 export { type Encoded, layerPublisher, type Outcome, Publisher, Unavailable, Unsendable } from "./Publisher.js"
 export { metrics } from "./relay/metrics.js"
 export type { RelayOptions } from "./relay/options.js"

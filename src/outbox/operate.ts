@@ -1,6 +1,9 @@
 import type { SqlError } from "@effect/sql/SqlError"
+import * as Arr from "effect/Array"
 import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
+import * as Either from "effect/Either"
+import { hasProperty, isString } from "effect/Predicate"
 import { toCount } from "../internal/options.js"
 import type { Table } from "../layers/postgres/migrate.js"
 import type { Encoded } from "./Publisher.js"
@@ -79,26 +82,35 @@ export const listParked = (page: Page = {}): Effect.Effect<ReadonlyArray<Parked>
     }))
   })
 
-const changeParked = (
-  change: (table: string) => string,
-  ids: ReadonlyArray<string> | "all"
-): Effect.Effect<number, SqlError, Outbox> =>
+/** Parked messages as `listParked` gave them, or by id, or `"all"`. An id means every parked message that has it. */
+export type Chosen = ReadonlyArray<Parked | string> | "all"
+
+const changeParked = (change: (table: string) => string, chosen: Chosen): Effect.Effect<number, SqlError, Outbox> =>
   Effect.gen(function* () {
-    if (ids !== "all" && !Array.isArray(ids)) throw new TypeError(`ids must be an array of message ids, or "all"`)
+    const all = chosen === "all"
+    if (!all && !(Array.isArray(chosen) && chosen.every((each) => isString(each) || hasProperty(each, "cursor")))) {
+      throw new TypeError(`Give an array of parked messages or of their ids, or "all"`)
+    }
+    const [cursors, ids] = Arr.partitionMap(all ? [] : chosen, (each: Parked | string) =>
+      isString(each) ? Either.right(each) : Either.left(each.cursor)
+    )
     const { relays, sql, table } = yield* Outbox
     const rows = yield* sql.unsafe(
-      `WITH changed AS (${change(table.name)} WHERE due_at = 'infinity' AND ($1 OR head ->> 'id' = ANY ($2::text[])) RETURNING 1)
+      `WITH changed AS (
+         ${change(table.name)}
+         WHERE due_at = 'infinity' AND ($1 OR head ->> 'id' = ANY ($2::text[]) OR seq = ANY ($3::bigint[])) RETURNING 1
+       )
        SELECT count(*)::text FROM changed`,
-      ids === "all" ? [true, []] : [false, ids]
+      [all, ids, cursors]
     ).values
     for (const wake of relays) wake()
     return Number(rows[0]?.[0])
   })
 
 /** Gives parked messages a fresh set of attempts, each in its old place in its key's order. Returns how many. */
-export const redrive = (ids: ReadonlyArray<string> | "all"): Effect.Effect<number, SqlError, Outbox> =>
-  changeParked((table) => `UPDATE ${table} SET due_at = now(), failures = 0, refusals = 0`, ids)
+export const redrive = (chosen: Chosen): Effect.Effect<number, SqlError, Outbox> =>
+  changeParked((table) => `UPDATE ${table} SET due_at = now(), failures = 0, refusals = 0`, chosen)
 
 /** Deletes parked messages for good, which frees their ordering keys. Returns how many. */
-export const discard = (ids: ReadonlyArray<string> | "all"): Effect.Effect<number, SqlError, Outbox> =>
-  changeParked((table) => `DELETE FROM ${table}`, ids)
+export const discard = (chosen: Chosen): Effect.Effect<number, SqlError, Outbox> =>
+  changeParked((table) => `DELETE FROM ${table}`, chosen)

@@ -276,6 +276,19 @@ describe("operating", () => {
       })
     ))
 
+  it("tells apart parked messages that share an id", () =>
+    withOutbox(url, () =>
+      Effect.gen(function* () {
+        const messages = ["a", "b", "c"].map((topic) => ({ id: "1", topic, payload: "" }))
+        yield* transaction(Outbox.enqueue(Schema.String, messages))
+        const relay = startRelay(makeBroker(() => refuse()).layer, { maxAttempts: 1 })
+        yield* Effect.scoped(Effect.zipRight(relay, backlogIs(0, 3)))
+        const [a, b, c] = yield* Outbox.listParked()
+        expect([yield* Outbox.discard([a]), yield* Outbox.redrive([b])]).toEqual([1, 1])
+        expect(yield* Outbox.listParked()).toEqual([c])
+      })
+    ))
+
   it("reports the backlog's size and age, and counts outcomes", () =>
     withOutbox(url, (table) =>
       Effect.gen(function* () {
