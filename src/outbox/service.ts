@@ -6,7 +6,7 @@ import * as Layer from "effect/Layer"
 import { toCount } from "../internal/options.js"
 import { withoutTransaction } from "../internal/sqlContext.js"
 import { checkText } from "../internal/text.js"
-import { migrate, script, type Table } from "../layers/postgres/migrate.js"
+import { locate, migrate, script, type Table } from "../layers/postgres/migrate.js"
 import type { Encoding } from "./encode.js"
 import { migrations, tableOf } from "./table.js"
 
@@ -56,11 +56,11 @@ export const layer = (options: Options = {}): Layer.Layer<Outbox, SqlError, PgCl
       const settings = settingsOf(options)
       const sql = yield* PgClient
       // A Layer that is built inside a transaction must not lose its tables to a rollback.
-      yield* Effect.mapInputContext(
-        migrate(sql, migrations(settings.table), options.migrate ?? true),
-        withoutTransaction<never>
+      const table = yield* migrate(sql, migrations(settings.table), options.migrate ?? true).pipe(
+        Effect.zipRight(locate(sql, settings.table)),
+        Effect.mapInputContext(withoutTransaction<never>)
       )
-      return { ...settings, sql, relays: new Set() }
+      return { ...settings, table, sql, relays: new Set() }
     })
   )
 

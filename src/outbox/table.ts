@@ -3,7 +3,7 @@ import { type Migrations, parseTable, type Table } from "../layers/postgres/migr
 /** Reads the `table` option. */
 export const tableOf = (name: string = "idempotency_outbox"): Table => parseTable(name)
 
-/** The NOTIFY channel of every outbox. The payload is the table's name. */
+/** The NOTIFY channel of every outbox. The payload is the table's name, as it was written when the table was made. */
 export const channel = "effect_idempotency_outbox"
 
 // A transaction-local list of the locks to take at commit. Keys share 1,024 locks, because Postgres's lock table is
@@ -95,9 +95,18 @@ DROP TRIGGER IF EXISTS order_at_commit ON ${name};
 CREATE CONSTRAINT TRIGGER order_at_commit AFTER INSERT ON ${name} DEFERRABLE INITIALLY DEFERRED
   FOR EACH ROW WHEN (NEW.key_hash IS NOT NULL) EXECUTE FUNCTION ${sibling("order")}();`
 
+/** The functions run in the application's transactions, which may have any `search_path`. */
+const version2 = ({ name, sibling }: Table): string => `
+DO $$ DECLARE
+  home regnamespace := (SELECT relnamespace FROM pg_class WHERE oid = '${name}'::regclass);
+BEGIN
+  EXECUTE 'ALTER FUNCTION ${sibling("enqueue")}(text) SET search_path = ' || home;
+  EXECUTE 'ALTER FUNCTION ${sibling("order")}() SET search_path = ' || home;
+END $$;`
+
 /** Every version of the outbox's tables. */
 export const migrations = (table: Table): Migrations => ({
   table,
   telltale: "refusals",
-  steps: [version1(table).trimStart()]
+  steps: [version1, version2].map((step) => step(table).trimStart())
 })

@@ -10,7 +10,7 @@ import * as PostgresStorage from "effect-idempotency/postgres"
 import pg from "pg"
 import { validate, version } from "uuid"
 import { describe, expect, inject, it, onTestFinished } from "vitest"
-import { backlogIs, enqueue, freshTable, makeBroker, names, query, quick, refuse } from "./harness.js"
+import { backlogIs, enqueue, found, freshTable, makeBroker, names, query, quick, refuse } from "./harness.js"
 import { send, startRelay, transaction, withOutbox } from "./harness.js"
 
 const url = inject("postgresUrl")
@@ -172,6 +172,32 @@ describe("the tables", () => {
     const table = freshTable()
     await Promise.all(names("m", 5).map((name) => withOutbox(url, () => send(name), { table })))
     expect(await withOutbox(url, () => size, { table })).toBe(5)
+  })
+
+  it("are found whatever a transaction does to its search_path", () =>
+    withOutbox(url, () =>
+      Effect.gen(function* () {
+        const leave = query("SET LOCAL search_path = pg_catalog")
+        yield* transaction(Effect.all([leave, enqueue("a/1"), size]))
+        yield* transaction(Effect.all([enqueue("a/2"), leave]))
+        expect((yield* relayed).map(({ id }) => id)).toEqual(["a/1", "a/2"])
+      })
+    ))
+
+  it("can live in a schema of any name", async () => {
+    const schema = `"it's ""$$ ${freshTable()}"`
+    await withOutbox(url, () => query(`CREATE SCHEMA ${schema}`))
+    const options = `-c search_path=${schema.replaceAll(" ", "\\ ")}`
+    await withOutbox(`${url}?options=${encodeURIComponent(options)}`, (table) =>
+      Effect.gen(function* () {
+        const broker = makeBroker()
+        yield* send("a/1", "a/2")
+        yield* startRelay(broker.layer, {})
+        yield* found(`SELECT FROM ${schema}.${table}_asleep WHERE last_value = 1`)
+        yield* backlogIs(0)
+        expect(broker.confirmed).toEqual(["a/1", "a/2"])
+      })
+    )
   })
 
   it("can be made by the user's own tool, twice, in a schema", async () => {

@@ -66,6 +66,17 @@ export const startRelay = (
   options: Outbox.RelayOptions = quick
 ) => Layer.build(Layer.provide(Outbox.layerRelay(options), publisher))
 
+/** A relay with a client of its own, which enqueues in this process cannot wake directly. */
+export const startRemoteRelay = (
+  url: string,
+  table: string,
+  publisher: Layer.Layer<Outbox.Publisher>,
+  options: Outbox.RelayOptions
+) => {
+  const outbox = Layer.provide(Outbox.layer({ table }), client(url, { applicationName: table, maxConnections: 1 }))
+  return startRelay(Layer.merge(publisher, Layer.orDie(outbox)), options)
+}
+
 export const until = (what: string, condition: () => boolean) => Effect.promise(() => waitUntil(what, condition))
 
 /** Repeats `check` until it holds. */
@@ -74,6 +85,8 @@ export const eventually = <E, R>(check: Effect.Effect<boolean, E, R>) =>
     Effect.tap(check, (holds) => (holds ? Effect.void : Effect.sleep("10 millis"))),
     { until: (holds) => holds }
   )
+
+export const found = (text: string) => eventually(Effect.map(query(text), (rows) => rows.length > 0))
 
 export const backlogIs = (size: number, parked = 0) =>
   eventually(Effect.map(Outbox.backlog, (backlog) => backlog.size === size && backlog.parked === parked))

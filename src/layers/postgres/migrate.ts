@@ -6,6 +6,8 @@ import * as Effect from "effect/Effect"
 export interface Table {
   /** Quoted, with its schema if it has one. */
   readonly name: string
+  /** Quoted, without its schema. */
+  readonly unqualified: string
   /** A function or table beside this one. */
   readonly sibling: (suffix: string) => string
   /** An index on this table: Postgres refuses a schema there. */
@@ -16,6 +18,13 @@ const namePattern = /^(?:([\p{L}\p{M}\p{N}_-]+)\.)?([\p{L}\p{M}\p{N}_-]+)$/u
 // Postgres silently cuts names at 63 bytes, and suffixes need room.
 const maxNameBytes = 48
 
+const tableIn = (qualifier: string, table: string): Table => ({
+  name: `${qualifier}"${table}"`,
+  unqualified: `"${table}"`,
+  sibling: (suffix) => `${qualifier}"${table}_${suffix}"`,
+  index: (suffix) => `"${table}_${suffix}"`
+})
+
 /** Reads `table` or `schema.table`, or throws an error that says what is allowed. */
 export const parseTable = (input: string): Table => {
   const [, schema, table] = namePattern.exec(input) ?? []
@@ -24,13 +33,18 @@ export const parseTable = (input: string): Table => {
       `table must be "name" or "schema.name", of letters, digits, "_" and "-", the name at most ${maxNameBytes} bytes and the schema 63, not ${JSON.stringify(input)}`
     )
   }
-  const qualifier = schema === undefined ? "" : `"${schema}".`
-  return {
-    name: `${qualifier}"${table}"`,
-    sibling: (suffix) => `${qualifier}"${table}_${suffix}"`,
-    index: (suffix) => `"${table}_${suffix}"`
-  }
+  return tableIn(schema === undefined ? "" : `"${schema}".`, table)
 }
+
+/** An existing table with its schema, which finds it whatever a caller does to `search_path`. */
+export const locate = (sql: SqlClient, table: Table): Effect.Effect<Table, SqlError> =>
+  Effect.map(
+    sql.unsafe(
+      "SELECT nspname::text, relname::text FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = $1::regclass",
+      [table.name]
+    ).values,
+    (rows) => tableIn(`"${String(rows[0]?.[0]).replaceAll('"', '""')}".`, String(rows[0]?.[1]))
+  )
 
 /** A table and the SQL that builds it. Step N makes version N; steps are only ever appended, and safe to repeat. */
 export interface Migrations {

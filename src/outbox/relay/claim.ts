@@ -1,6 +1,6 @@
 import type { Table } from "../../layers/postgres/migrate.js"
 import { pack } from "../row.js"
-import { bigints, interval } from "./database.js"
+import { bigints, interval, textLiteral } from "./database.js"
 import type { RelaySettings } from "./options.js"
 
 /** Ordering keys, by hash, each with a `seq` that marks a place in that key. */
@@ -42,22 +42,27 @@ export const keyFrom = (keyHash: string, seq: string): string =>
 export const places = (keys: KeyPlaces): string =>
   `unnest(${bigints(keys.map(([key]) => key))}, ${bigints(keys.map(([, seq]) => seq))}) AS place (hash, seq)`
 
-const keyIsFree = (hash: string): string => `${hash} NOT IN (SELECT unnest(key_hashes) FROM live)`
-const isFree = `CASE WHEN key_hash IS NULL THEN seq NOT IN (SELECT unnest(seqs) FROM live) ELSE ${keyIsFree("key_hash")} END`
+// Postgres hashes a NOT IN only if it expects few rows, and otherwise runs the query again for every value. What it
+// expects grows with the table, but not through an array.
+const notAmong = (value: string, query: string): string => `${value} NOT IN (SELECT unnest(ARRAY(${query})))`
+
+const claimedKeys = "SELECT unnest(key_hashes) FROM live"
+const isFree = (busyKeys: string): string =>
+  `CASE WHEN key_hash IS NULL THEN ${notAmong("seq", "SELECT unnest(seqs) FROM live")} ELSE ${notAmong("key_hash", busyKeys)} END`
 
 // `span` bounds the work of one claim, and is read only as far as `ready` needs. Retries get half a batch at most.
 // `loose` rows can go as they are; each key in `wanted` is read from its head.
 const scan = (table: Table, size: number, after: string, skip: ReadonlyArray<string>): string => `
   due AS MATERIALIZED (
     SELECT seq, key_hash, alone, octet_length(payload) AS bytes FROM ${table.name}
-    WHERE due_at > '-infinity' AND due_at <= now() AND ${isFree} ORDER BY due_at LIMIT ${Math.ceil(size / 2)}
+    WHERE due_at > '-infinity' AND due_at <= now() AND ${isFree(claimedKeys)} ORDER BY due_at LIMIT ${Math.ceil(size / 2)}
   ),
   room AS (SELECT ${size} - count(*) AS n FROM due),
   span AS MATERIALIZED (
     SELECT seq, key_hash, alone, octet_length(payload) AS bytes FROM ${table.name} WHERE ${readyAfter(after)} LIMIT ${size + 20_000}
   ),
   ready AS MATERIALIZED (
-    SELECT * FROM span WHERE (key_hash IS NULL OR key_hash <> ALL (${bigints(skip)})) AND ${isFree} LIMIT (SELECT n FROM room)
+    SELECT * FROM span WHERE ${isFree(`${claimedKeys} UNION ALL SELECT unnest(${bigints(skip)})`)} LIMIT (SELECT n FROM room)
   ),
   found AS NOT MATERIALIZED (SELECT * FROM due UNION ALL SELECT * FROM ready),
   wanted AS (
@@ -66,7 +71,7 @@ const scan = (table: Table, size: number, after: string, skip: ReadonlyArray<str
   ),
   loose AS (
     SELECT seq, key_hash AS hash, bytes FROM found
-    WHERE key_hash IS NULL OR alone AND key_hash NOT IN (SELECT key_hash FROM found WHERE key_hash IS NOT NULL AND NOT alone)
+    WHERE key_hash IS NULL OR alone AND ${notAmong("key_hash", "SELECT key_hash FROM found WHERE key_hash IS NOT NULL AND NOT alone")}
   ),
   progress AS (
     SELECT CASE WHEN filled THEN last ELSE (SELECT max(seq) FROM span) END AS reached,
@@ -77,7 +82,7 @@ const scan = (table: Table, size: number, after: string, skip: ReadonlyArray<str
 const follow = (size: number, keys: KeyPlaces): string => `
   loose AS (SELECT 0::bigint AS seq, 0::bigint AS hash, 0 AS bytes WHERE false),
   wanted AS (
-    SELECT hash, seq AS start, ${Math.floor(size / keys.length)} AS quota, seq AS seen FROM ${places(keys)} WHERE ${keyIsFree("hash")}
+    SELECT hash, seq AS start, ${Math.floor(size / keys.length)} AS quota, seq AS seen FROM ${places(keys)} WHERE ${notAmong("hash", claimedKeys)}
   ),
   progress AS (SELECT NULL::bigint AS reached, false AS at_end)`
 
@@ -92,7 +97,7 @@ const started = "effect_idempotency.claim_started"
  * while the very first waits for a retry. So order depends neither on where the search began nor on claims.
  */
 export const claimSql = (table: Table, settings: RelaySettings, token: string, target: Target): string => `
-  SELECT set_config('${started}', ${clockMillis}::text, true) FROM pg_advisory_xact_lock('${table.name}'::regclass::oid::int, 0);
+  SELECT set_config('${started}', ${clockMillis}::text, true) FROM pg_advisory_xact_lock(${textLiteral(table.name)}::regclass::oid::int, 0);
   WITH live AS MATERIALIZED (SELECT seqs, key_hashes FROM ${table.sibling("claims")} WHERE expires_at > now()),
   ${target._tag === "Scan" ? scan(table, settings.batchSize, target.after, target.skip) : follow(settings.batchSize, target.keys)},
   heads AS MATERIALIZED (
@@ -102,7 +107,7 @@ export const claimSql = (table: Table, settings: RelaySettings, token: string, t
     ) AS head
   ),
   offered AS MATERIALIZED (
-    SELECT * FROM loose UNION ALL SELECT seq, hash, bytes FROM heads WHERE hash NOT IN (SELECT hash FROM heads WHERE waits)
+    SELECT * FROM loose UNION ALL SELECT seq, hash, bytes FROM heads WHERE ${notAmong("hash", "SELECT hash FROM heads WHERE waits")}
   ),
   cut AS MATERIALIZED (
     SELECT CASE WHEN sum(bytes) > ${batchBytes} THEN (

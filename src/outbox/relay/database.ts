@@ -7,13 +7,13 @@ import * as Fiber from "effect/Fiber"
 /**
  * Runs statements as one transaction in one round trip, and gives the rows of the last. No lock outlasts the round
  * trip, so a frozen relay blocks nobody, and PgBouncer's transaction mode is enough. The price is that values cannot
- * be parameters: they are numbers, or go through `jsonLiteral`.
+ * be parameters: they are numbers, or go through `textLiteral`.
  */
 export type Run = <Result = never>(statements: string) => Effect.Effect<ReadonlyArray<Result>, SqlError>
 
-/** Any JSON value as SQL. In hex, no text can end the literal. */
-export const jsonLiteral = (value: unknown): string =>
-  `convert_from(decode('${Buffer.from(JSON.stringify(value)).toString("hex")}', 'hex'), 'UTF8')::json`
+/** Any text without NUL as SQL. In hex, no text can end the literal. */
+export const textLiteral = (text: string): string =>
+  `convert_from(decode('${Buffer.from(text).toString("hex")}', 'hex'), 'UTF8')`
 
 /** Integers that came from Postgres, as an SQL array. */
 export const bigints = (values: ReadonlyArray<string>): string => `'{${values.join(",")}}'::bigint[]`

@@ -2,7 +2,7 @@ import type { Table } from "../../layers/postgres/migrate.js"
 import type { Unavailable, Unsendable } from "../Publisher.js"
 import type { Row } from "../row.js"
 import { keyFrom, places } from "./claim.js"
-import { interval, jsonLiteral, seqIn } from "./database.js"
+import { interval, seqIn, textLiteral } from "./database.js"
 import type { RelaySettings } from "./options.js"
 
 /** An attempt that the broker did not confirm. */
@@ -49,7 +49,7 @@ const recordFailures = (table: Table, settings: RelaySettings, token: string, fa
   return `
     UPDATE ${table.name} SET alone = false, (due_at, failures, refusals, last_error) = (
       SELECT coalesce(now() + ${interval("wait")}, 'infinity'), failures + 1, refusals + refused, error
-      FROM jsonb_to_record((SELECT ${jsonLiteral(Object.fromEntries(bySeq))}::jsonb) -> seq::text)
+      FROM jsonb_to_record((SELECT ${textLiteral(JSON.stringify(Object.fromEntries(bySeq)))}::jsonb) -> seq::text)
         AS failure (wait float8, refused int, error text)
     )
     WHERE ${seqIn(failed.map(({ row }) => row))}

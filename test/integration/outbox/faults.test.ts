@@ -1,4 +1,4 @@
-import { Deferred, Effect, Layer, Metric } from "effect"
+import { Deferred, Effect, Layer } from "effect"
 import * as Outbox from "effect-idempotency/outbox"
 import { spawn } from "node:child_process"
 import { mkdtempSync, openSync, readFileSync, rmSync } from "node:fs"
@@ -8,8 +8,18 @@ import { fileURLToPath } from "node:url"
 import pg from "pg"
 import { afterAll, beforeAll, describe, expect, it, onTestFinished } from "vitest"
 import { type Server, startPgBouncer, startPostgres, startProxy } from "../../../scripts/servers/index.js"
-import { arrivals, backlogIs, client, eventually, freshTable, makeBroker, names, query } from "../../outbox/harness.js"
-import { quick, send, startRelay, until, withOutbox } from "../../outbox/harness.js"
+import {
+  arrivals,
+  backlogIs,
+  client,
+  eventually,
+  found,
+  freshTable,
+  makeBroker,
+  names,
+  query
+} from "../../outbox/harness.js"
+import { quick, send, startRelay, startRemoteRelay, until, withOutbox } from "../../outbox/harness.js"
 
 let postgres: Server
 beforeAll(async () => {
@@ -17,25 +27,12 @@ beforeAll(async () => {
 })
 afterAll(() => postgres?.stop())
 
-/** A relay with a client of its own, which enqueues in this process cannot wake directly. */
-const startRemoteRelay = (
-  url: string,
-  table: string,
-  publisher: Layer.Layer<Outbox.Publisher>,
-  options: Outbox.RelayOptions
-) => {
-  const outbox = Layer.provide(Outbox.layer({ table }), client(url, { applicationName: table, maxConnections: 1 }))
-  return startRelay(Layer.merge(publisher, Layer.orDie(outbox)), options)
-}
-
 const behindProxy = Effect.suspend(() =>
   Effect.acquireRelease(
     Effect.promise(() => startProxy(postgres.port)),
     (proxy) => Effect.promise(proxy.stop)
   ).pipe(Effect.map((proxy) => ({ proxy, url: postgres.url.replace(`:${postgres.port}`, `:${proxy.port}`) })))
 )
-
-const found = (text: string) => eventually(Effect.map(query(text), (rows) => rows.length > 0))
 
 describe("a relay's process", () => {
   /** Starts relays that all append to one file, which so holds the order of arrival. */
@@ -231,6 +228,29 @@ describe("waking", () => {
       })
     ))
 
+  it.each(["public.", ""])("is heard by a relay on a shared client after another closes, naming %jtable", (prefix) =>
+    withOutbox(postgres.url, (table) =>
+      Effect.gen(function* () {
+        const broker = makeBroker()
+        const outbox = Outbox.layer({ table: prefix + table })
+        const shared = yield* Layer.build(Layer.provide(outbox, client(postgres.url, { applicationName: table })))
+        const start = Effect.provide(startRelay(broker.layer, {}), shared)
+        const asleep = found(`SELECT FROM ${table}_asleep WHERE last_value = 1`)
+        // Once this relay's timers stop, only a NOTIFY can wake it.
+        const clock = yield* Effect.clock
+        const timers = yield* Effect.makeLatch(true)
+        const sleep = (time) => Effect.zipRight(clock.sleep(time), timers.await)
+        yield* Effect.withClock(start, Object.assign(Object.create(clock), { sleep }))
+        yield* Effect.scoped(Effect.all([start, start, asleep, found(`SELECT ${listener(table)}`)]))
+        yield* timers.close
+        yield* Effect.sleep("100 millis")
+        yield* send("m")
+        yield* until("a message is sent", () => broker.confirmed.length > 0)
+        expect(broker.confirmed).toEqual(["m"])
+      })
+    )
+  )
+
   it("sends one NOTIFY for a sleeping relay, however many enqueues follow, and none otherwise", () =>
     withOutbox(postgres.url, (table) =>
       Effect.gen(function* () {
@@ -247,39 +267,4 @@ describe("waking", () => {
         expect(heard).toEqual([`"${table}"`, "end"])
       })
     ))
-})
-
-describe("a backlog with a stuck key", () => {
-  const rows = 60_000
-
-  it.each([
-    ["no statistics", "", ""],
-    ["statistics of an empty table", "VACUUM ANALYZE", ""],
-    ["fresh statistics", "", "ANALYZE"]
-  ])("is drained by reading each row a few times, with %s", (_, before, after) =>
-    withOutbox(postgres.url, (table) =>
-      Effect.gen(function* () {
-        if (before) yield* query(`${before} ${table}`)
-        const name = (n: number) =>
-          [`stuck/${n}`, `stuck/${n}`, `stuck/${n}`, `m${n}`, `k${n}/0`, `k${n % 100}/${n}`][n % 6]
-        yield* send(...Array.from({ length: rows }, (_, n) => name(n)))
-        if (after) yield* query(`${after} ${table}`)
-        const refusal = new Outbox.Unsendable({ message: "stuck" })
-        const publisher = Layer.succeed(Outbox.Publisher, {
-          publish: (messages) =>
-            Effect.succeed(messages.map(({ orderingKey }) => (orderingKey === "stuck" ? refusal : "confirmed")))
-        })
-        const drained = eventually(Effect.map(Metric.value(Outbox.metrics.published), ({ count }) => count >= rows / 2))
-        const relay = startRemoteRelay(postgres.url, table, publisher, { batchSize: 50, listen: false })
-        yield* Effect.scoped(Effect.zipRight(relay, drained))
-        // A backend reports its counts as it ends.
-        yield* found(`SELECT FROM pg_stat_user_tables WHERE relname = '${table}' AND n_tup_del = ${rows / 2}`)
-        const [{ reads }] = yield* query(`
-          SELECT seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relid = t.relid) AS reads
-          FROM pg_stat_user_tables AS t WHERE relname = '${table}'`)
-        // Stepping over the stuck rows for each of 600 batches would make this 300.
-        expect(Number(reads) / rows).toBeLessThan(60)
-      }).pipe(Effect.tagMetrics("table", table))
-    )
-  )
 })
