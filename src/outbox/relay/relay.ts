@@ -17,7 +17,7 @@ import { type BacklogRow, backlogSql, toBacklog } from "../operate.js"
 import { Publisher } from "../Publisher.js"
 import { type Packed, unpack } from "../row.js"
 import { Outbox } from "../service.js"
-import { batchBytes, type Claimed, claimSql, readSql, renewSql } from "./claim.js"
+import { batchBytes, type Claimed, claimSql, readSql, renewSql, type Target } from "./claim.js"
 import { makeRun } from "./database.js"
 import { metrics } from "./metrics.js"
 import { type RelayOptions, relaySettingsOf } from "./options.js"
@@ -85,12 +85,13 @@ const start = (options: RelayOptions): Effect.Effect<void, never, Outbox | Publi
         Effect.zipRight(report(results))
       )
 
-    const deliver = (token: string): Effect.Effect<void> => {
+    const deliver = (token: string, target: Target): Effect.Effect<void> => {
       const results: Results = { confirmed: [], failed: [] }
       return run<Packed>(readSql(table, token)).pipe(
         Effect.flatMap((packed) => publishBatch(publisher, settings.publishTimeout, unpack(packed), results)),
         Effect.catchAllCause((cause) => warn("could not read a batch, and will try again", cause)),
         Effect.map(() => {
+          search.sent(target, results.confirmed.length)
           // A millisecond for each message keeps an outage from churning through the backlog.
           const unavailable = results.failed.filter(({ error }) => error._tag === "Unavailable")
           outagePause = results.confirmed.length > 0 ? 0 : Math.min(errorPause, outagePause + unavailable.length)
@@ -141,7 +142,7 @@ const start = (options: RelayOptions): Effect.Effect<void, never, Outbox | Publi
         const weight = yield* room.take(Math.ceil(share * fullBatch))
         tokens.add(token)
         const done = Effect.suspend(() => (tokens.delete(token), room.release(weight)))
-        yield* FiberSet.run(deliveries, Effect.ensuring(deliver(token), done))
+        yield* FiberSet.run(deliveries, Effect.ensuring(deliver(token, target), done))
         sleeper.busy()
       }
       if (claimed.atEnd && !search.following) yield* rest

@@ -1,3 +1,4 @@
+import * as Iterable from "effect/Iterable"
 import type { Table } from "../../layers/postgres/migrate.js"
 import { type Claimed, keyFrom, type KeyPlaces, places, type Target } from "./claim.js"
 import type { PlaceRow } from "./settle.js"
@@ -7,6 +8,7 @@ const restartShare = 30
 const longestRestartWait = 10_000
 const maxStuckKeys = 1000
 const shelveRows = 2000
+const maxDepth = 10
 
 /**
  * Where a relay looks next. It holds only hints: rows are picked by their state, and a relay that forgot all this
@@ -23,6 +25,8 @@ export class Search {
   #wastedAt = 0
   #starting = true
   #scanned = false
+  /** How many messages of each followed key a batch is made to hold. */
+  #depth = 1
   readonly #skip = new Set<string>()
   readonly #toFollow = new Map<string, string>()
   readonly #toShelve = new Map<string, string>()
@@ -39,7 +43,8 @@ export class Search {
   /** Scanning and following keys take turns, so that neither starves the other. */
   next(now: number): Target {
     this.#scanned = !(this.#scanned && this.following)
-    if (!this.#scanned) return { _tag: "Keys", keys: take(this.#toFollow, this.#batchSize) }
+    if (!this.#scanned)
+      return { _tag: "Keys", keys: take(this.#toFollow, Math.max(1, Math.floor(this.#batchSize / this.#depth))) }
     // In absolute terms, so that a clock set back does not put the restart off.
     if (Math.abs(now - this.#wastedAt) >= Math.min(this.#wasted * restartShare, longestRestartWait)) {
       this.#after = "0"
@@ -47,7 +52,7 @@ export class Search {
       this.#starting = true
       this.#skip.clear()
     }
-    return { _tag: "Scan", after: this.#after, skip: [...this.#skip] }
+    return { _tag: "Scan", after: this.#after, skip: [...this.#skip, ...this.#toFollow.keys()] }
   }
 
   /** Takes note of the claim for the last target. */
@@ -63,6 +68,14 @@ export class Search {
       this.#wastedAt = now
     }
     this.#starting = false
+  }
+
+  /**
+   * Takes note of how many messages a batch for `target` sent. Deep batches look up fewer keys, and leave the other keys
+   * to batches that overlap. Wide ones suit short keys and a slow broker. So a batch goes one deeper than the last got.
+   */
+  sent(target: Target, count: number): void {
+    if (target._tag === "Keys") this.#depth = Math.min(maxDepth, Math.round(count / target.keys.length) + 1)
   }
 
   /** Remembers keys that have more to send. Those past the bound are left for the scan to find. */
@@ -82,7 +95,7 @@ export class Search {
 }
 
 const take = (keys: Map<string, string>, count: number): KeyPlaces => {
-  const taken = [...keys].slice(0, count)
+  const taken = Array.from(Iterable.take(keys, count))
   for (const [key] of taken) keys.delete(key)
   return taken
 }
