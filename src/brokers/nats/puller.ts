@@ -90,6 +90,8 @@ const pullFrom = async (source: Source, { close, nats }: Link, runner: Runner): 
         await new Promise<void>((resolve) => (onRoom = resolve))
         continue
       }
+      // They leave in one write with the fetch's subscription.
+      sendAcks()
       try {
         pull = await consumer.fetch({
           max_messages: Math.min(2 * runner.concurrency - active, config.max_batch || Infinity),

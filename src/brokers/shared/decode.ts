@@ -46,7 +46,8 @@ export const decoder = ({ format = "json", payload }: AnyOptions): Decode => {
       })
     }
     return Effect.match(decodePayload(value), {
-      onSuccess: (decoded) => Either.right({ ...plain, payload: decoded, raw }),
+      // The spread comes last: V8 adds properties to a spread copy many times more slowly.
+      onSuccess: (decoded) => Either.right({ payload: decoded, raw, ...plain }),
       onFailure: (issue) =>
         Either.left(
           describe(issue) + (looksLikeEnvelope(value) ? '. If it is an envelope, set format: "envelope"' : "")
