@@ -9,6 +9,7 @@ import type { StorageError } from "../Errors.js"
 import { type DurationInput, toMillis } from "../internal/options.js"
 import { withoutTransaction } from "../internal/sqlContext.js"
 import * as Storage from "../Storage.js"
+import { ConnectionQueue } from "../storage/ConnectionQueue.js"
 import { describe, storageError } from "../storage/failure.js"
 import { PostgresStorage } from "../storage/Transactions.js"
 import { makeBackend } from "./postgres/backend.js"
@@ -16,7 +17,7 @@ import { migrate, parseTable, script } from "./postgres/migrate.js"
 import { ownPool } from "./postgres/ownPool.js"
 import { migrations } from "./postgres/schema.js"
 import { sweep } from "./postgres/sweep.js"
-import { makeBegin, qualifiedName } from "./postgres/transactions.js"
+import { makeReserve, qualifiedName } from "./postgres/transactions.js"
 
 export { type OwnTransaction, type PostgresStorage, transaction } from "../storage/Transactions.js"
 
@@ -63,8 +64,7 @@ export const layer = (options: Options = {}): Layer.Layer<Storage.Storage | Post
       return Context.make(Storage.Storage, storage).pipe(
         Context.add(PostgresStorage, {
           holds: storage.holds,
-          begin: makeBegin(shared, table, qualified),
-          queue: { issued: 0, served: 0, servedAt: -Infinity }
+          queue: new ConnectionQueue(storage.holds, makeReserve(shared, table, qualified))
         })
       )
     }).pipe(

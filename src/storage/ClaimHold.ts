@@ -1,6 +1,7 @@
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import { ClaimLost, type StorageError } from "../Errors.js"
+import { awaitClaim } from "./awaitClaim.js"
 import type { Claim, Confirm, Operation, Reply } from "./Backend.js"
 import { Request } from "./Batcher.js"
 import { describe, layerClosed, storageError } from "./failure.js"
@@ -42,25 +43,18 @@ const sendClaim = (
   const undo = (reply: Reply): void => {
     if (request.sent && mayHaveLanded(reply)) releaseLater(holds, claim)
   }
-  request.onLate = undo
-  return Effect.matchCauseEffect(claimant.restore(request.await()), {
-    onFailure: (interrupted) => {
-      request.listen(undo)
-      return Effect.failCause(interrupted)
-    },
-    onSuccess: (reply) => {
-      measured(claimant, reply, request.latency)
-      if (reply._tag === "Failed") undo(reply)
-      // An answer this slow may describe a claim that has lapsed since.
-      if (reply._tag === "Accepted" && isFirst && request.latency >= claim.ttl / 2) {
-        return sendClaim(holds, claimant, claim, false)
-      }
-      if (reply._tag === "Accepted" && request.latency >= claim.ttl) {
-        undo(reply)
-        return Exit.fail(storageError("claim", claim.key, "its answers take longer than claimTtl"))
-      }
-      return onClaimReply(holds, claimant, claim, reply, request.askedAt)
+  return awaitClaim(claimant, request, undo, (reply) => {
+    measured(claimant, reply, request.latency)
+    if (reply._tag === "Failed") undo(reply)
+    // An answer this slow may describe a claim that has lapsed since.
+    if (reply._tag === "Accepted" && isFirst && request.latency >= claim.ttl / 2) {
+      return sendClaim(holds, claimant, claim, false)
     }
+    if (reply._tag === "Accepted" && request.latency >= claim.ttl) {
+      undo(reply)
+      return Exit.fail(storageError("claim", claim.key, "its answers take longer than claimTtl"))
+    }
+    return onClaimReply(holds, claimant, claim, reply, request.askedAt)
   })
 }
 

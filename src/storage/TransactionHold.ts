@@ -2,6 +2,7 @@ import type * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import type { StorageError } from "../Errors.js"
+import { awaitClaim } from "./awaitClaim.js"
 import { type Claim, type Failed, Reply } from "./Backend.js"
 import type { Pending } from "./Deadlines.js"
 import { layerClosed, storageError } from "./failure.js"
@@ -35,7 +36,7 @@ export const begin = (
   wanted: ReadonlyArray<Wanted>,
   undoable: boolean
 ): Effect.Effect<TransactionHold, StorageError> => {
-  const { holds } = transactions
+  const { holds, queue } = transactions
   const firstKey = wanted[0]?.key ?? ""
   if (holds.refuses(claimant)) return Exit.fail(storageError("claim", firstKey, layerClosed))
   const owner = newOwner()
@@ -48,47 +49,23 @@ export const begin = (
     fingerprint,
     ttl
   }))
-  const pending = takeTurn(transactions, claims, undoable)
+  const pending = queue.join(claims, undoable)
   const undo = (session: Session | Failed): void => {
     if (session._tag === "Session") holds.deadlines.start(Effect.as(session.rollback, Reply.accepted))
   }
-  pending.onLate = undo
-  return Effect.matchCauseEffect(claimant.restore(pending.await()), {
-    onFailure: (interrupted) => {
-      pending.listen(undo)
-      return Effect.failCause(interrupted)
-    },
-    onSuccess: (session) => {
-      measure(claimant, pending)
-      if (holds.refuses(claimant)) {
-        undo(session)
-        return Exit.fail(storageError("claim", firstKey, layerClosed))
-      }
-      if (session._tag === "Session") return Exit.succeed(new TransactionHold(transactions, claimant, claims, session))
-      return Exit.fail(storageError("claim", firstKey, session.cause))
+  const begun = awaitClaim(claimant, pending, undo, (session) => {
+    measure(claimant, pending)
+    if (holds.refuses(claimant)) {
+      undo(session)
+      return Exit.fail(storageError("claim", firstKey, layerClosed))
     }
+    if (session._tag === "Session") return Exit.succeed(new TransactionHold(transactions, claimant, claims, session))
+    return Exit.fail(storageError("claim", firstKey, session.cause))
   })
-}
-
-// Waiting behind other handlers for a connection is not silence, so the deadline starts over while the queue moves.
-const takeTurn = (
-  { begin, holds, queue }: Transactions,
-  claims: ReadonlyArray<Claim>,
-  undoable: boolean
-): Pending<Session> => {
-  const ticket = ++queue.issued
-  let connectedAt: number | undefined
-  const pending = holds.deadlines.start(
-    begin(claims, undoable, () => {
-      connectedAt = queue.servedAt = holds.background.now()
-      queue.served = Math.max(queue.served, ticket)
-    })
-  )
-  pending.progress = () =>
-    connectedAt === undefined
-      ? { at: queue.served < ticket ? queue.servedAt : -Infinity, awaited: "free connection in the pool" }
-      : { at: connectedAt, awaited: "answer" }
-  return pending
+  return Effect.catchAllCause(begun, (cause) => {
+    queue.leave(pending)
+    return Effect.failCause(cause)
+  })
 }
 
 const measure = <A extends { readonly _tag: string }>(claimant: Claimant, pending: Pending<A>): void => {

@@ -1,12 +1,13 @@
 import * as Context from "effect/Context"
 import type * as Effect from "effect/Effect"
 import type { Claim, Reply } from "./Backend.js"
+import type { ConnectionQueue } from "./ConnectionQueue.js"
 import type { Holds } from "./Holds.js"
 
 /** An open transaction that has tried to claim some keys. It ends with `commit` or `rollback`, whichever way they go. */
 export interface Session {
   readonly _tag: "Session"
-  /** A lock that it could not pin on one key turned all its claims away, and it can run nothing more. */
+  /** Locks that it could not pin on particular keys turned all its claims away, and it can run nothing more. */
   readonly aborted: boolean
   readonly replies: ReadonlyArray<Reply>
   /** Makes the handler's SQL join the transaction. */
@@ -19,17 +20,24 @@ export interface Session {
   readonly rollback: Effect.Effect<void, unknown>
 }
 
-/** A store that can keep markers in the handler's own transaction. */
-export interface Transactions {
-  readonly holds: Holds
-  /** With `undoable`, the handler's writes can later be undone while the claims stay. */
+/** A connection out of the pool. Use exactly one of the two. */
+export interface Reserved {
+  /**
+   * With `undoable`, the handler's writes can later be undone while the claims stay. An opening that takes many
+   * statements reports its progress.
+   */
   readonly begin: (
     claims: ReadonlyArray<Claim>,
     undoable: boolean,
-    onConnected: () => void
+    onProgress: () => void
   ) => Effect.Effect<Session, unknown>
-  /** Calls queue for a connection by ticket. `served` is the highest ticket that has had one. */
-  readonly queue: { issued: number; served: number; servedAt: number }
+  readonly giveBack: Effect.Effect<void>
+}
+
+/** A store that can keep markers in the handler's own transaction. */
+export interface Transactions {
+  readonly holds: Holds
+  readonly queue: ConnectionQueue
 }
 
 /** Required by the inbox and by `transaction: PostgresStorage.transaction`. Only `PostgresStorage.layer` provides it. */

@@ -7,9 +7,12 @@ import { type Call, currentHold } from "../guard/Call.js"
 import { digestOf } from "../guard/fingerprint.js"
 import { replay } from "../guard/replay.js"
 import type { Space } from "../guard/Space.js"
+import { noteRun } from "../guard/telemetry.js"
 import { enter, isReuse, runAndSettle } from "../Idempotency.js"
-import { begin } from "../storage/TransactionHold.js"
+import type { Found } from "../storage/Hold.js"
+import { begin, claimInTransaction } from "../storage/TransactionHold.js"
 import { type AnyHandler, type AnyOptions, guardMessages, keyReader } from "./guardMessages.js"
+import { awaitStragglers } from "./inboxBatchWait.js"
 import type { Guarded } from "./MessageOptions.js"
 
 interface Item {
@@ -22,7 +25,24 @@ interface Item {
 type Work<A = void> = Effect.Effect<A, never, unknown>
 
 const maxGroup = 1000
-const stragglersAtOnce = 64
+const repeatsAtOnce = 64
+
+const isKeyed = (item: Item): item is Item & { key: string } => item.key !== undefined
+const isOpen = (item: Item): boolean => item.exit === undefined
+
+const stillInFlight = Symbol()
+
+const answer = (call: Call, item: Item, found: Found): Effect.Effect<unknown, unknown> => {
+  const key = item.key!
+  if (found._tag !== "Unreadable" && isReuse(item.fingerprint, found)) return Exit.fail(new KeyReused({ key }))
+  return found._tag === "Held" ? Exit.succeed(stillInFlight) : replay(call, key, found)
+}
+
+/** An item in flight elsewhere is left without an Exit. */
+const finish = (item: Item, effect: Effect.Effect<unknown, unknown, unknown>): Work =>
+  Effect.map(Effect.exit(effect), (exit) => {
+    if (Exit.isFailure(exit) || exit.value !== stillInFlight) item.exit = exit
+  })
 
 export const guardBatches = (
   space: Space,
@@ -34,7 +54,8 @@ export const guardBatches = (
       hold!.isBatch = true
       return handler(messages)
     })
-  const single = guardMessages(space, (message) => handleAll([message]), options)
+  // This checks the options, too.
+  const { keyOf } = guardMessages(space, handler, options)
   const readKey = keyReader(space, options)
 
   const toItem = (message: unknown): Item => {
@@ -49,20 +70,35 @@ export const guardBatches = (
     return item
   }
 
-  const finish = (item: Item, effect: Effect.Effect<unknown, unknown, unknown>): Work =>
-    Effect.map(Effect.exit(effect), (exit) => void (item.exit = exit))
+  /** The guard's protocol without its wait. The call has the item's key, so a final error is stored. */
+  const alone = (item: Item): Work =>
+    finish(
+      item,
+      enter(
+        () => ({ space, policy: options, key: item.key, fingerprint: options.fingerprint?.(item.message) }),
+        (call) =>
+          Effect.flatMap(claimInTransaction(call.transactions!, call, call.failure !== undefined), (found) => {
+            if (found._tag !== "Hold") return answer(call, item, found)
+            noteRun(call)
+            return runAndSettle(call, found, handleAll([item.message]))
+          })
+      )
+    )
 
-  /** One transaction. Gives the items to try again in halves; those in flight elsewhere are left without an Exit. */
+  const enterKeyless = <A>(body: (call: Call) => Work<A>): Work<A> =>
+    enter(() => ({ space, policy: options, key: undefined, fingerprint: undefined }), body) as Work<A>
+
+  /** One transaction. Gives the items to try again in halves. */
   const together = (call: Call, items: ReadonlyArray<Item>): Work<ReadonlyArray<Item>> =>
     Effect.gen(function* () {
-      const keyed = items.filter((item): item is Item & { key: string } => item.key !== undefined)
+      const keyed = items.filter(isKeyed)
       const begun = yield* Effect.either(begin(call.transactions!, call, keyed, false))
       if (begun._tag === "Left") {
         for (const item of items) item.exit = Exit.fail(begun.left)
         return []
       }
       const hold = begun.right
-      const seen = new Map<Item, NonNullable<(typeof hold.inTheWay)[number]>>()
+      const seen = new Map<Item, Found>()
       hold.inTheWay.forEach((found, index) => found !== undefined && seen.set(keyed[index]!, found))
       if (hold.aborted) return yield* Effect.as(hold.release(), items)
       const unseen = items.filter((item) => !seen.has(item))
@@ -71,12 +107,7 @@ export const guardBatches = (
       const exit = yield* Effect.exit(
         unseen.length === 0 ? hold.release() : runAndSettle(call, hold, handleAll(unseen.map((item) => item.message)))
       )
-      for (const [item, found] of seen) {
-        const key = item.key!
-        if (found._tag !== "Unreadable" && isReuse(item.fingerprint, found))
-          item.exit = Exit.fail(new KeyReused({ key }))
-        else if (found._tag !== "Held") yield* finish(item, replay(call, key, found))
-      }
+      for (const [item, found] of seen) yield* finish(item, answer(call, item, found))
       if (Exit.isFailure(exit)) {
         call.metrics.releases(keyed.length - seen.size)
         return unseen
@@ -85,30 +116,33 @@ export const guardBatches = (
       return []
     })
 
-  const handleGroup = (items: ReadonlyArray<Item>): Work => {
-    if (items.length === 1) return finish(items[0]!, single(items[0]!.message))
-    const request = { space, policy: options, key: undefined, fingerprint: undefined }
-    const attempt = enter(
-      () => request,
-      (call) => together(call, items)
-    ) as Work<ReadonlyArray<Item>>
-    return Effect.flatMap(attempt, (failed) =>
-      Effect.forEach(Arr.chunksOf(failed, Math.ceil(failed.length / 2)), handleGroup, { discard: true })
-    )
-  }
+  const handleGroup = (items: ReadonlyArray<Item>): Work =>
+    items.length === 1
+      ? alone(items[0]!)
+      : Effect.flatMap(
+          enterKeyless((call) => together(call, items)),
+          (failed) => Effect.forEach(Arr.chunksOf(failed, Math.ceil(failed.length / 2)), handleGroup, { discard: true })
+        )
+
+  /** Handles every item that is not in flight elsewhere, and waits for none. */
+  const handleFree = (items: ReadonlyArray<Item>): Work =>
+    Effect.gen(function* () {
+      const keys = new Set<string>()
+      const [repeats, firsts] = Arr.partition(items, ({ key }) => key === undefined || keys.size < keys.add(key).size)
+      yield* Effect.forEach(Arr.chunksOf(firsts, maxGroup), handleGroup, { discard: true })
+      if (repeats.length === 0) return
+      const inFlight = new Set(firsts.filter(isOpen).map((item) => item.key))
+      const ready = repeats.filter((item) => !inFlight.has(item.key))
+      yield* Effect.forEach(ready, alone, { concurrency: repeatsAtOnce, discard: true })
+    })
 
   const many = (messages: Iterable<unknown>): Work<unknown> =>
     Effect.gen(function* () {
       const items = Array.from(messages, toItem)
-      const keys = new Set<string>()
-      const firsts = items.filter(
-        ({ exit, key }) => exit === undefined && (key === undefined || keys.size < keys.add(key).size)
-      )
-      yield* Effect.forEach(Arr.chunksOf(firsts, maxGroup), handleGroup, { discard: true })
-      // What is left was in flight elsewhere, or twice in the list. Each waits as any duplicate does.
-      const left = items.filter((item) => item.exit === undefined)
-      yield* Effect.forEach(left, (item) => handleGroup([item]), { concurrency: stragglersAtOnce, discard: true })
+      yield* handleFree(items.filter(isOpen))
+      const stragglers = items.filter(isOpen).filter(isKeyed)
+      if (stragglers.length > 0) yield* enterKeyless((call) => awaitStragglers(call, stragglers, handleFree))
       return items.map((item) => item.exit)
     })
-  return Object.assign(many, { keyOf: single.keyOf })
+  return Object.assign(many, { keyOf })
 }

@@ -4,17 +4,13 @@ import * as Effect from "effect/Effect"
 import * as FiberRef from "effect/FiberRef"
 import { identity } from "effect/Function"
 import * as Stream from "effect/Stream"
+import { andThen } from "../../internal/andThen.js"
 import { type Savepoint, type Turn, Turns } from "./Turns.js"
 
 type Statement<A> = Effect.Effect<A, SqlError>
 type Step = (effect: Statement<unknown>) => Statement<unknown>
 
 const currentSavepoint = FiberRef.unsafeMake<Savepoint | undefined>(undefined, { join: identity })
-
-const newTurn: Effect.Effect<Turn> = Effect.map(FiberRef.get(currentSavepoint), (from) => ({
-  from,
-  onStart: undefined
-}))
 
 const crossedRollback =
   "a nested sql.withTransaction rolled back over a statement from outside its savepoint. Keep slow work, and waits for other fibers, out of a savepoint that has concurrent SQL beside it"
@@ -61,7 +57,8 @@ export class LentConnection implements Connection {
   executeStream(...args: Parameters<Connection["executeStream"]>): ReturnType<Connection["executeStream"]> {
     return Stream.unwrapScoped(
       Effect.gen(this, function* () {
-        const turn = yield* Effect.acquireRelease(newTurn, (own) => this.#end(own))
+        const turn: Turn = { from: yield* FiberRef.get(currentSavepoint), onStart: undefined }
+        yield* Effect.addFinalizer(() => this.#end(turn))
         yield* this.#turns.await(turn)
         const rows = yield* this.#unlessRefused(() => Effect.succeed(this.#connection.executeStream(...args)))
         // With its first rows it has its place in the transaction, and its consumer may have SQL of its own to send.
@@ -102,11 +99,11 @@ export class LentConnection implements Connection {
   }
 
   #inTurn<A>(use: (turn: Turn) => Statement<A>): Statement<A> {
-    return Effect.acquireUseRelease(
-      newTurn,
-      (turn) => Effect.flatMap(this.#turns.await(turn), () => use(turn)),
-      (turn) => this.#end(turn)
-    )
+    return Effect.withFiberRuntime((fiber) => {
+      const turn: Turn = { from: fiber.getFiberRef(currentSavepoint), onStart: undefined }
+      const statement = Effect.suspend(() => andThen(this.#turns.await(turn), () => use(turn)))
+      return Effect.ensuring(statement, this.#end(turn))
+    })
   }
 
   #end(turn: Turn): Effect.Effect<void> {

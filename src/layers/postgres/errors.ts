@@ -7,3 +7,6 @@ export const isContention = (error: SqlError): boolean => /^(55P03|40P01|40001)$
 
 /** Bad data, a constraint or a size limit: the fault of one operation, not of the server. */
 export const isBadOperation = (error: SqlError): boolean => /^(22|23|54)/.test(codeOf(error))
+
+/** A cancel request or `statement_timeout`. */
+export const isCancellation = (error: SqlError): boolean => codeOf(error) === "57014"

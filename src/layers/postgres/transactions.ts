@@ -6,10 +6,13 @@ import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import * as Scope from "effect/Scope"
 import { type Claim, Reply } from "../../storage/Backend.js"
-import type { Session, Transactions } from "../../storage/Transactions.js"
+import type { Reserved, Session } from "../../storage/Transactions.js"
 import { toReplies } from "./apply.js"
+import { beginWith } from "./beginWith.js"
 import { isContention } from "./errors.js"
 import { LentConnection } from "./LentConnection.js"
+import { arrayLiteral } from "./literal.js"
+import { lockedKeys } from "./lockedKeys.js"
 import type { Table } from "./migrate.js"
 
 interface Result {
@@ -18,12 +21,16 @@ interface Result {
 }
 
 const savepoint = "idempotency_handler"
+// Each try after the second follows a search for locked keys, and fails only if more were locked since.
+const maxTries = 4
 
-// Only a statement without parameters can share a round trip with BEGIN. Two layers of quoting: the array's, then the
-// string's. An E string reads the same whatever the server's settings.
-export const arrayLiteral = (cells: ReadonlyArray<string | undefined>): string => {
-  const items = cells.map((cell) => (cell === undefined ? "NULL" : `"${cell.replace(/["\\]/g, "\\$&")}"`))
-  return `E'{${items.join(",").replace(/['\\]/g, "$&$&")}}'`
+const amongLocked = (
+  claims: ReadonlyArray<Claim>,
+  asked: ReadonlyArray<Claim>,
+  replies: ReadonlyArray<Reply>
+): Array<Reply> => {
+  const answered = new Map(asked.map((claim, index) => [claim, replies[index]]))
+  return claims.map((claim) => answered.get(claim) ?? Reply.locked)
 }
 
 /** The table with its schema, which finds it whatever a handler does to `search_path`. */
@@ -40,7 +47,7 @@ export const qualifiedName = (sql: SqlClient, table: Table): Effect.Effect<strin
  * The guard's own transactions, on the user's pool, where the handler's statements go too. A marker is written as
  * processed at once, since nobody sees it before COMMIT; only a result or a retention needs a second statement.
  */
-export const makeBegin = (sql: SqlClient, table: Table, qualified: string): Transactions["begin"] => {
+export const makeReserve = (sql: SqlClient, table: Table, qualified: string): Effect.Effect<Reserved, SqlError> => {
   const mark = table.sibling("mark")
   // An upsert, because under SERIALIZABLE an UPDATE's index scan would tie together transactions on different keys.
   const complete = `INSERT INTO ${qualified} (since, expires_at, key, owner, outcome)
@@ -60,7 +67,8 @@ export const makeBegin = (sql: SqlClient, table: Table, qualified: string): Tran
     connection: Connection,
     scope: Scope.CloseableScope,
     claims: ReadonlyArray<Claim>,
-    undoable: boolean
+    undoable: boolean,
+    onProgress: () => void
   ): Effect.Effect<Session, unknown> => {
     const lent = new LentConnection(connection)
     const run = (text: string, params: ReadonlyArray<unknown> = []): Effect.Effect<unknown, SqlError> =>
@@ -100,31 +108,42 @@ export const makeBegin = (sql: SqlClient, table: Table, qualified: string): Tran
       rollback
     })
 
-    const text = opening(claims, undoable)
-    // A second try gets a fresh snapshot, and tells a key in flight from a passing lock such as the table's growth.
-    const opened = Effect.catchIf(run(text), isContention, () => Effect.zipRight(run("ROLLBACK"), run(text)))
-    return Effect.matchEffect(opened, {
-      onSuccess: (results) => {
-        const lines = claims.length === 0 ? [] : (results as ReadonlyArray<Result>)[1]!.rows.map((row) => row.line)
-        return Effect.succeed(session(toReplies(claims, lines), false))
-      },
-      onFailure: (error) =>
-        isContention(error)
-          ? Effect.succeed(
-              session(
-                claims.map(() => Reply.locked),
-                true
+    /** Marks the keys in `asked`. The rest of the claims are known to be locked. */
+    const attempt = (asked: ReadonlyArray<Claim>, tries: number): Effect.Effect<Session, SqlError> =>
+      Effect.matchEffect(beginWith(connection, opening(asked, undoable)), {
+        onSuccess: (results) => {
+          const rows = asked.length === 0 ? [] : (results as ReadonlyArray<Result>)[1]!.rows
+          const replies = toReplies(
+            asked,
+            rows.map((row) => row.line)
+          )
+          return Effect.succeed(session(asked === claims ? replies : amongLocked(claims, asked, replies), false))
+        },
+        onFailure: (error) => {
+          if (!isContention(error)) return Effect.fail(error)
+          // A second try gets a fresh snapshot, and tells a key in flight from a passing lock such as the table's growth.
+          if (tries === 1) return Effect.zipRight(run("ROLLBACK"), attempt(asked, 2))
+          if (tries === maxTries || claims.length === 1)
+            return Effect.succeed(session(amongLocked(claims, [], []), true))
+          const keys = asked.map((claim) => claim.key)
+          return Effect.flatMap(
+            Effect.zipRight(run("ROLLBACK"), lockedKeys(connection, qualified, keys, onProgress)),
+            (locked) =>
+              attempt(
+                asked.filter((claim) => !locked.has(claim.key)),
+                tries + 1
               )
-            )
-          : Effect.zipRight(rollback, Effect.fail(error))
-    })
+          )
+        }
+      })
+
+    return Effect.catchAll(attempt(claims, 1), (error) => Effect.zipRight(rollback, Effect.fail(error)))
   }
 
-  return (claims, undoable, onConnected) =>
-    Effect.flatMap(Scope.make(), (scope) =>
-      Effect.flatMap(Scope.extend(sql.reserve, scope), (connection) => {
-        onConnected()
-        return open(connection, scope, claims, undoable)
-      })
-    )
+  return Effect.flatMap(Scope.make(), (scope) =>
+    Effect.map(Scope.extend(sql.reserve, scope), (connection): Reserved => ({
+      begin: (claims, undoable, onProgress) => open(connection, scope, claims, undoable, onProgress),
+      giveBack: Scope.close(scope, Exit.void)
+    }))
+  )
 }

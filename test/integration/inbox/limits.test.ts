@@ -1,4 +1,4 @@
-import { Effect } from "effect"
+import { Cause, Effect, Exit } from "effect"
 import * as Inbox from "effect-idempotency/inbox"
 import { afterAll, beforeAll, describe, expect, it } from "vitest"
 import { type Server, startPgBouncer, startPostgres } from "../../../scripts/servers/index.js"
@@ -61,7 +61,7 @@ it(
       Effect.ensuring(workers[n % 12](batchOf(world, meet)(messages(...list))), allOpen.open)
     )
     const exits = (yield* Effect.all(deliveries, { concurrency: "unbounded" })).flat()
-    expect(new Set(tags(exits))).toEqual(new Set(["ok"]))
+    expect(new Set(exits.filter(Exit.isFailure).map(({ cause }) => Cause.pretty(cause)))).toEqual(new Set())
     expect(yield* world.entries).toEqual(lists.flat())
   })
 )
