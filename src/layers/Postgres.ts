@@ -13,11 +13,11 @@ import { ConnectionQueue } from "../storage/ConnectionQueue.js"
 import { describe, storageError } from "../storage/failure.js"
 import { PostgresStorage } from "../storage/Transactions.js"
 import { makeBackend } from "./postgres/backend.js"
-import { migrate, parseTable, script } from "./postgres/migrate.js"
+import { locate, migrate, parseTable, script } from "./postgres/migrate.js"
 import { ownPool } from "./postgres/ownPool.js"
 import { migrations } from "./postgres/schema.js"
 import { sweep } from "./postgres/sweep.js"
-import { makeReserve, qualifiedName } from "./postgres/transactions.js"
+import { makeReserve } from "./postgres/transactions.js"
 
 export { type OwnTransaction, type PostgresStorage, transaction } from "../storage/Transactions.js"
 
@@ -46,8 +46,8 @@ export const layer = (options: Options = {}): Layer.Layer<Storage.Storage | Post
       const table = parseTable(options.table ?? defaultTable)
       const sweepInterval = toMillis("sweepInterval", options.sweepInterval ?? "10 seconds")
       const shared = yield* PgClient
-      const qualified = yield* migrate(shared, migrations(table), options.migrate ?? true).pipe(
-        Effect.zipRight(qualifiedName(shared, table)),
+      const located = yield* migrate(shared, migrations(table), options.migrate ?? true).pipe(
+        Effect.zipRight(locate(shared, table)),
         Effect.mapError((cause) => storageError("start", "", cause))
       )
       const own = yield* ownPool(shared, table, Storage.timeoutOf(options))
@@ -64,7 +64,7 @@ export const layer = (options: Options = {}): Layer.Layer<Storage.Storage | Post
       return Context.make(Storage.Storage, storage).pipe(
         Context.add(PostgresStorage, {
           holds: storage.holds,
-          queue: new ConnectionQueue(storage.holds, makeReserve(shared, table, qualified))
+          queue: new ConnectionQueue(storage.holds, makeReserve(shared, located))
         })
       )
     }).pipe(

@@ -1,8 +1,6 @@
 import type { SqlError } from "@effect/sql/SqlError"
-import * as Arr from "effect/Array"
 import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
-import * as Either from "effect/Either"
 import { hasProperty, isString } from "effect/Predicate"
 import { toCount } from "../internal/options.js"
 import type { Table } from "../layers/postgres/migrate.js"
@@ -85,15 +83,15 @@ export const listParked = (page: Page = {}): Effect.Effect<ReadonlyArray<Parked>
 /** Parked messages as `listParked` gave them, or by id, or `"all"`. An id means every parked message that has it. */
 export type Chosen = ReadonlyArray<Parked | string> | "all"
 
+const isList = (chosen: unknown): boolean =>
+  Array.isArray(chosen) && chosen.every((each) => isString(each) || hasProperty(each, "cursor"))
+
 const changeParked = (change: (table: string) => string, chosen: Chosen): Effect.Effect<number, SqlError, Outbox> =>
   Effect.gen(function* () {
     const all = chosen === "all"
-    if (!all && !(Array.isArray(chosen) && chosen.every((each) => isString(each) || hasProperty(each, "cursor")))) {
-      throw new TypeError(`Give an array of parked messages or of their ids, or "all"`)
-    }
-    const [cursors, ids] = Arr.partitionMap(all ? [] : chosen, (each: Parked | string) =>
-      isString(each) ? Either.right(each) : Either.left(each.cursor)
-    )
+    if (!all && !isList(chosen)) throw new TypeError(`Give an array of parked messages or of their ids, or "all"`)
+    const named = all ? [] : chosen
+    const cursors = named.flatMap((each) => (isString(each) ? [] : each.cursor))
     const { relays, sql, table } = yield* Outbox
     const rows = yield* sql.unsafe(
       `WITH changed AS (
@@ -101,7 +99,7 @@ const changeParked = (change: (table: string) => string, chosen: Chosen): Effect
          WHERE due_at = 'infinity' AND ($1 OR head ->> 'id' = ANY ($2::text[]) OR seq = ANY ($3::bigint[])) RETURNING 1
        )
        SELECT count(*)::text FROM changed`,
-      [all, ids, cursors]
+      [all, named.filter(isString), cursors]
     ).values
     for (const wake of relays) wake()
     return Number(rows[0]?.[0])

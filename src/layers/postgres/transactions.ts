@@ -33,24 +33,15 @@ const amongLocked = (
   return claims.map((claim) => answered.get(claim) ?? Reply.locked)
 }
 
-/** The table with its schema, which finds it whatever a handler does to `search_path`. */
-export const qualifiedName = (sql: SqlClient, table: Table): Effect.Effect<string, SqlError> =>
-  Effect.map(
-    sql.unsafe(
-      "SELECT relnamespace::regnamespace || '.' || quote_ident(relname) FROM pg_class WHERE oid = $1::regclass",
-      [table.name]
-    ).values,
-    (rows) => String(rows[0]?.[0])
-  )
-
 /**
  * The guard's own transactions, on the user's pool, where the handler's statements go too. A marker is written as
  * processed at once, since nobody sees it before COMMIT; only a result or a retention needs a second statement.
+ * `table` must have its schema, because a handler may change `search_path`.
  */
-export const makeReserve = (sql: SqlClient, table: Table, qualified: string): Effect.Effect<Reserved, SqlError> => {
+export const makeReserve = (sql: SqlClient, table: Table): Effect.Effect<Reserved, SqlError> => {
   const mark = table.sibling("mark")
   // An upsert, because under SERIALIZABLE an UPDATE's index scan would tie together transactions on different keys.
-  const complete = `INSERT INTO ${qualified} (since, expires_at, key, owner, outcome)
+  const complete = `INSERT INTO ${table.name} (since, expires_at, key, owner, outcome)
     SELECT clock_timestamp(), clock_timestamp() + $2::float8 * interval '1 ms', unnest($1::text[]), '', $3
     ON CONFLICT (key) DO UPDATE SET since = excluded.since, expires_at = excluded.expires_at, outcome = excluded.outcome`
 
@@ -127,7 +118,7 @@ export const makeReserve = (sql: SqlClient, table: Table, qualified: string): Ef
             return Effect.succeed(session(amongLocked(claims, [], []), true))
           const keys = asked.map((claim) => claim.key)
           return Effect.flatMap(
-            Effect.zipRight(run("ROLLBACK"), lockedKeys(connection, qualified, keys, onProgress)),
+            Effect.zipRight(run("ROLLBACK"), lockedKeys(connection, table.name, keys, onProgress)),
             (locked) =>
               attempt(
                 asked.filter((claim) => !locked.has(claim.key)),
