@@ -20,7 +20,7 @@ export interface Source {
 // Sequences start again when a stream is made anew.
 const placeOf = (message: JsMsg): string => `${message.seq}@${message.timestampNanos}`
 
-const deliveryOf = (message: JsMsg, source: string, isLost: () => boolean): Delivery => ({
+const deliveryOf = (message: JsMsg, source: string, isAgain: boolean, isLost: () => boolean): Delivery => ({
   raw: message,
   body: message.data,
   marked: message.headers?.get(typeHeader) === envelopeMark,
@@ -30,14 +30,14 @@ const deliveryOf = (message: JsMsg, source: string, isLost: () => boolean): Deli
     topic: message.subject,
     traceparent: message.headers?.get("traceparent", Match.IgnoreCase) || undefined
   },
-  again: message.redelivered ? { lost: message.info.deliveryCount - 1, identity: placeOf(message) } : undefined,
+  again: isAgain ? { lost: message.info.deliveryCount - 1, identity: placeOf(message) } : undefined,
   isLost
 })
 
 const pullFrom = async (source: Source, { close, nats }: Link, runner: Runner): Promise<Intake> => {
   const js = jetstream(nats, source.jetstream)
   const consumer = await js.consumers.get(source.stream, source.consumer)
-  const { config } = await consumer.info(true)
+  const { config, num_ack_pending } = await consumer.info(true)
   if (config.ack_policy !== AckPolicy.Explicit) {
     throw new Error(`its ack_policy is "${config.ack_policy}", which acks unfinished messages. Make it "explicit"`)
   }
@@ -46,6 +46,8 @@ const pullFrom = async (source: Source, { close, nats }: Link, runner: Runner): 
   const unsettled = new Map<JsMsg, Promise<void>>()
   // Those that run or are next in line. A message that stepped aside is bounded by the consumer's max_ack_pending.
   let active = 0
+  // After a worker's death, nats-server 2.9 can send a message again as a first delivery, to whoever pulls next.
+  let doubtful = num_ack_pending > 0 ? 2 * runner.concurrency : 0
   let onRoom: (() => void) | undefined
   let pull: ConsumerMessages | undefined
 
@@ -67,7 +69,7 @@ const pullFrom = async (source: Source, { close, nats }: Link, runner: Runner): 
       isActive = false
     }
     const held = {
-      delivery: deliveryOf(message, origin, isClosed),
+      delivery: deliveryOf(message, origin, doubtful-- > 0 || message.redelivered, isClosed),
       ack: () => void (finished.push(message) === 1 && process.nextTick(sendAcks)),
       deadLetter: (reason: string) => deadLetter(js, source.deadLetters, message, reason),
       stepAside,

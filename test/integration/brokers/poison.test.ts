@@ -1,6 +1,7 @@
 import { nanos } from "@nats-io/transport-node"
 import { Chunk, Effect, Stream } from "effect"
 import { Storage } from "effect-idempotency"
+import * as MemoryStorage from "effect-idempotency/memory"
 import * as RedisStorage from "effect-idempotency/redis"
 import { build } from "esbuild"
 import { type ChildProcess, fork } from "node:child_process"
@@ -83,6 +84,10 @@ describe.concurrent("a message that kills its worker", () => {
           // Asking RabbitMQ for dead letters is dear.
           return deaths >= 25 || (deaths >= 14 && handled.size + (await broker.deadLetters(queue)).length >= 3)
         })
+        await until(
+          "the last of its marks is gone",
+          async () => deaths >= 25 || (await bull.connection.keys(`idempotency:lost:${queue}:*:14`)).length === 0
+        )
       } finally {
         worker!.removeAllListeners("exit").kill("SIGKILL")
       }
@@ -92,6 +97,8 @@ describe.concurrent("a message that kills its worker", () => {
           : expect.stringContaining("never settled")
       expect(await broker.deadLetters(queue)).toEqual([{ body: '"killer"', reason }])
       expect([...handled].sort()).toEqual(["early", "late"])
+      // Meeting the dead worker's claim, as it does after each death, did not count.
+      expect(deaths).toBeGreaterThanOrEqual(store === "Redis" ? 15 : 14)
       expect(deaths).toBeLessThan(20)
     }
   )
@@ -144,6 +151,32 @@ describe.concurrent("an innocent message that is delivered again and again", () 
       },
       onRedis()
     ))
+
+  it("is held while storage cannot count it, and handled afterwards", ({ expect }) => {
+    let refusals = 0
+    const backend = Effect.map(MemoryStorage.backend(), (real): Storage.Backend => ({
+      ...real,
+      execute: (operations) =>
+        Effect.suspend(() =>
+          ++refusals <= 3
+            ? Effect.fail(new Error("down"))
+            : Effect.succeed(real.execute(operations) as Array<Storage.Reply>)
+        )
+    }))
+    return onStage(
+      jetStream,
+      async ({ consume, logs }) => {
+        const stream = await jetStream.declare()
+        await jetStream.send(stream, 1)
+        await loseOnJetStream(stream, 16)
+        const worker = await consume(stream, undefined, { attempts: 1 })
+        await worker.finish()
+        expect([worker.payloads(), await jetStream.deadLetters(stream)]).toEqual([[1], []])
+        expect(logs.join()).toContain("Storage is unavailable")
+      },
+      Storage.layer(backend)
+    )
+  })
 
   it("is acked if it is finished, even where the broker's count stands in", ({ expect }) =>
     onStage(jetStream, async ({ consume }) => {
