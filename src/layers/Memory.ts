@@ -88,6 +88,7 @@ export const backend = (capacity: Capacity = {}): Effect.Effect<Backend, never, 
     const atNow = <A>(read: (now: number) => A): Effect.Effect<A> => Effect.map(clock.currentTimeMillis, read)
 
     return {
+      isVolatile: true,
       execute: (operations) => {
         const now = clock.unsafeCurrentTimeMillis()
         records.sweep(now)

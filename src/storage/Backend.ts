@@ -155,6 +155,8 @@ export interface Backend {
   /** Deletes the key's record atomically. Without `force`, a live claim stays and the answer is `inFlight`. */
   readonly forget: (key: string, force: boolean) => Effect.Effect<"forgotten" | "absent" | "inFlight", unknown>
   readonly batching?: Batching | undefined
+  /** True if the records die with this process. Default false. */
+  readonly isVolatile?: boolean | undefined
 }
 
 /** The three operations, for a store that takes them one at a time. */

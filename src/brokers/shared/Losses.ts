@@ -39,8 +39,7 @@ export class Losses {
   constructor(handling: Handling, storage: Service) {
     this.#handling = handling
     this.#storage = storage
-    // Only a store inside this process can answer without an Effect.
-    this.isVolatile = Array.isArray(storage.backend.execute([]))
+    this.isVolatile = storage.backend.isVolatile === true
   }
 
   /** Takes a turn at a redelivered message. `turn` is given a reason if it must dead-letter in place of running. */

@@ -156,6 +156,7 @@ describe.concurrent("an innocent message that is delivered again and again", () 
     let refusals = 0
     const backend = Effect.map(MemoryStorage.backend(), (real): Storage.Backend => ({
       ...real,
+      isVolatile: false,
       execute: (operations) =>
         Effect.suspend(() =>
           ++refusals <= 3
