@@ -1,5 +1,5 @@
 // The relay's rate against the size of its backlog, with default settings and a publisher that does nothing.
-// Usage: npx tsx bench/outbox/backlog.ts [rounds] [filter]
+// Usage: npx tsx bench/outbox/backlog.ts [rounds] [filter] [shared_buffers]
 import { PgClient } from "@effect/sql-pg"
 import { Deferred, Effect, Layer, Logger, LogLevel, Redacted } from "effect"
 import * as Outbox from "effect-idempotency/outbox"
@@ -8,18 +8,27 @@ import { startPostgres } from "../../scripts/servers/index.js"
 
 const rounds = Number(process.argv[2] ?? 3)
 const filter = process.argv[3] ?? ""
+const buffers = process.argv[4] ?? "128MB"
 const sizes = [100_000, 1_000_000]
 
 /** `key` is SQL for the ordering key of row `n` of `size`. Nothing of the key "stuck" can be sent. */
 const shapes = [
   { name: "no keys", key: () => "NULL" },
   { name: "a key each", key: () => "'order-' || n" },
-  { name: "1,000 keys", key: () => "'account-' || n % 1000" },
+  { name: "three messages a key", key: () => "'order-' || n / 3 + (random() * 20)::int" },
+  { name: "1,000 keys in turn", key: () => "'account-' || n % 1000" },
+  { name: "10,000 keys at random", key: () => "'account-' || (random() * 10000)::int" },
   { name: "stuck key: every second row", key: () => "CASE WHEN n % 2 = 1 THEN 'stuck' END" },
-  { name: "stuck key: the first half", key: (size: number) => `CASE WHEN n <= ${size / 2} THEN 'stuck' END` }
+  { name: "stuck key: the first half", key: (size: number) => `CASE WHEN n <= ${size / 2} THEN 'stuck' END` },
+  {
+    name: "stuck key: among 1,000 keys",
+    key: () => "CASE WHEN n % 2 = 1 THEN 'stuck' ELSE 'account-' || n % 2000 END"
+  },
+  { name: "scattered: ten messages a key", key: (size: number) => `'account-' || (random() * ${size / 10})::int` },
+  { name: "scattered: a few busy keys of 10,000", key: () => "'account-' || power(10000, random())::int" }
 ].filter(({ name }) => name.includes(filter))
 
-const postgres = await startPostgres()
+const postgres = await startPostgres({ settings: { shared_buffers: buffers } })
 const inDatabase = (name: string) =>
   Effect.provide(PgClient.layer({ url: Redacted.make(postgres.url.replace(/postgres$/, name)) }))
 

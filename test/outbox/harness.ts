@@ -32,13 +32,17 @@ export const query = (text: string) =>
   Effect.flatMap(PgClient.PgClient, (sql) => sql.unsafe<Record<string, unknown>>(text).withoutTransform)
 
 /** Enqueues messages whose id is their name. A name such as `a/1` has the ordering key `a`. */
-export const enqueue = (...names: Array<string>) =>
+const enqueueAll = (names: ReadonlyArray<string>) =>
   Outbox.enqueue(
     Schema.String,
     names.map((id) => ({ id, topic: "t", payload: id, orderingKey: id.includes("/") ? id.split("/")[0] : undefined }))
   )
 
-export const send = (...names: Array<string>) => transaction(enqueue(...names))
+export const enqueue = (...names: Array<string>) => enqueueAll(names)
+
+export const sendAll = (names: ReadonlyArray<string>) => transaction(enqueueAll(names))
+
+export const send = (...names: Array<string>) => sendAll(names)
 
 export const names = (prefix: string, count: number) => Array.from({ length: count }, (_, n) => `${prefix}${n}`)
 

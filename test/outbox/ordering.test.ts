@@ -144,6 +144,23 @@ describe("an ordering key", () => {
       })
     ))
 
+  it("shares a backlog with more keys than the relay follows, in order, and lets a message behind them all pass", () =>
+    withOutbox(url, () =>
+      Effect.gen(function* () {
+        const keys = names("k", 90)
+        const all = names("", 40).flatMap((n) => keys.map((key) => `${key}/${n}`))
+        const broker = makeBroker()
+        yield* send(...all.filter((_, index) => index % 90 < 60))
+        yield* send("behind/0")
+        yield* send(...all.filter((_, index) => index % 90 >= 60))
+        yield* startRelay(broker.layer, { ...quick, batchSize: 20 })
+        yield* backlogIs(0)
+        expect(broker.confirmed).toHaveLength(all.length + 1)
+        for (const key of keys) expect(arrivals(broker.confirmed, key)).toEqual(names(`${key}/`, 40))
+        expect(broker.confirmed.indexOf("behind/0")).toBeLessThan(1200)
+      })
+    ))
+
   it.each(["redrive", "discard", "SQL"])("waits, shelved, behind a parked message until %s frees it", (how) =>
     withOutbox(url, (table) =>
       Effect.gen(function* () {

@@ -9,6 +9,8 @@ const longestRestartWait = 10_000
 const maxStuckKeys = 1000
 const shelveRows = 2000
 const maxDepth = 10
+// Between scans, for each batch's worth of keys that wait.
+const followTurns = 3
 
 /**
  * Where a relay looks next. It holds only hints: rows are picked by their state, and a relay that forgot all this
@@ -24,7 +26,9 @@ export class Search {
   #wasted = 0
   #wastedAt = 0
   #starting = true
-  #scanned = false
+  /** The last scan found nothing and did not reach the end. To start over now could mean never getting past that. */
+  #steppingOver = false
+  #followsSinceScan = 0
   /** How many messages of each followed key a batch is made to hold. */
   #depth = 1
   readonly #skip = new Set<string>()
@@ -40,13 +44,18 @@ export class Search {
     return this.#toFollow.size > 0
   }
 
-  /** Scanning and following keys take turns, so that neither starves the other. */
+  /**
+   * Scanning and following keys take turns, so that neither starves the other. A scan can find ten times the keys that a
+   * deep batch finishes, so following gets more turns as they pile up.
+   */
   next(now: number): Target {
-    this.#scanned = !(this.#scanned && this.following)
-    if (!this.#scanned)
+    if (this.#followsSinceScan++ < (followTurns * this.#toFollow.size) / this.#batchSize) {
       return { _tag: "Keys", keys: take(this.#toFollow, Math.max(1, Math.floor(this.#batchSize / this.#depth))) }
+    }
+    this.#followsSinceScan = 0
     // In absolute terms, so that a clock set back does not put the restart off.
-    if (Math.abs(now - this.#wastedAt) >= Math.min(this.#wasted * restartShare, longestRestartWait)) {
+    const isDue = Math.abs(now - this.#wastedAt) >= Math.min(this.#wasted * restartShare, longestRestartWait)
+    if (isDue && !this.#steppingOver) {
       this.#after = "0"
       this.#wasted = 0
       this.#starting = true
@@ -61,9 +70,10 @@ export class Search {
       if (this.#skip.size < maxStuckKeys) this.#skip.add(key)
       if (this.#toShelve.size < maxStuckKeys && !this.#toShelve.has(key)) this.#toShelve.set(key, seq)
     }
-    if (!this.#scanned) return
+    if (this.#followsSinceScan > 0) return
     this.#after = claimed.reached ?? this.#after
-    if (this.#starting || (claimed.count === 0 && !claimed.atEnd)) {
+    this.#steppingOver = claimed.count === 0 && !claimed.atEnd
+    if (this.#starting || this.#steppingOver) {
       this.#wasted += claimed.cost
       this.#wastedAt = now
     }

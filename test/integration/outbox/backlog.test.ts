@@ -7,8 +7,8 @@ import { type Server, startPostgres } from "../../../scripts/servers/index.js"
 import { claimSql, type Target } from "../../../src/outbox/relay/claim.js"
 import { relaySettingsOf } from "../../../src/outbox/relay/options.js"
 import { tableOf } from "../../../src/outbox/table.js"
-import { eventually, found, freshTable, names, query, send } from "../../outbox/harness.js"
-import { startRemoteRelay, withOutbox } from "../../outbox/harness.js"
+import { eventually, found, freshTable, names, query, send, sendAll } from "../../outbox/harness.js"
+import { makeBroker, startRelay, startRemoteRelay, until, withOutbox } from "../../outbox/harness.js"
 
 let postgres: Server
 beforeAll(async () => {
@@ -45,7 +45,7 @@ describe("a backlog with a stuck key", () => {
         if (before) yield* query(`${before} ${table}`)
         const name = (n: number) =>
           [`stuck/${n}`, `stuck/${n}`, `stuck/${n}`, `m${n}`, `k${n}/0`, `k${n % 100}/${n}`][n % 6]
-        yield* send(...Array.from({ length: rows }, (_, n) => name(n)))
+        yield* sendAll(Array.from({ length: rows }, (_, n) => name(n)))
         if (after) yield* query(`${after} ${table}`)
         yield* drain(table, rows / 2, 50)
         const [{ reads }] = yield* query(`
@@ -62,13 +62,27 @@ it("looks up a key once for several messages when more keys share the backlog th
   const rows = 20_000
   const table = freshTable()
   const lookUps = query(`SELECT idx_scan::int FROM pg_stat_user_indexes WHERE indexrelname = '${table}_key'`)
-  await withOutbox(postgres.url, () => send(...Array.from({ length: rows }, (_, n) => `k${n % 200}/${n}`)), { table })
+  await withOutbox(postgres.url, () => sendAll(Array.from({ length: rows }, (_, n) => `k${n % 200}/${n}`)), { table })
   const relayed = Effect.zipRight(drain(table, rows, 100), lookUps)
   const [{ idx_scan }] = await withOutbox(postgres.url, () => relayed, { table })
   // Enqueueing makes one for each message. A batch with one message of each key would make two more.
   expect(Number(idx_scan) / rows).toBeGreaterThan(1)
   expect(Number(idx_scan) / rows).toBeLessThan(1.6)
 })
+
+it("reaches a message behind a long busy key, however long apart its scans are", () =>
+  withOutbox(postgres.url, () =>
+    Effect.gen(function* () {
+      const broker = makeBroker(({ orderingKey }) => (orderingKey === "busy" ? Effect.never : Effect.void))
+      yield* sendAll([...names("busy/", 25_000), "behind/0"])
+      const clock = yield* Effect.clock
+      let minutes = 0
+      const racing = Object.assign(Object.create(clock), { currentTimeMillis: Effect.sync(() => 60_000 * minutes++) })
+      yield* Effect.withClock(startRelay(broker.layer, { batchSize: 10, grace: "1 millis" }), racing)
+      yield* until("something is confirmed", () => broker.confirmed.length > 0)
+      expect(broker.offered).toEqual(["busy/0", "behind/0"])
+    })
+  ))
 
 it.each<Target>([
   { _tag: "Scan", after: "0", skip: names("", 10_000) },
