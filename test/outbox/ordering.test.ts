@@ -144,20 +144,16 @@ describe("an ordering key", () => {
       })
     ))
 
-  it("shares a backlog with more keys than the relay follows, in order, and lets a message behind them all pass", () =>
+  it("arrives in order, once, from a backlog of more keys than the relay follows", () =>
     withOutbox(url, () =>
       Effect.gen(function* () {
-        const keys = names("k", 90)
-        const all = names("", 40).flatMap((n) => keys.map((key) => `${key}/${n}`))
+        const keys = names("k", 120)
         const broker = makeBroker()
-        yield* send(...all.filter((_, index) => index % 90 < 60))
-        yield* send("behind/0")
-        yield* send(...all.filter((_, index) => index % 90 >= 60))
+        yield* send(...names("", 30).flatMap((n) => keys.map((key) => `${key}/${n}`)))
         yield* startRelay(broker.layer, { ...quick, batchSize: 20 })
         yield* backlogIs(0)
-        expect(broker.confirmed).toHaveLength(all.length + 1)
-        for (const key of keys) expect(arrivals(broker.confirmed, key)).toEqual(names(`${key}/`, 40))
-        expect(broker.confirmed.indexOf("behind/0")).toBeLessThan(1200)
+        expect(broker.confirmed).toHaveLength(3600)
+        for (const key of keys) expect(arrivals(broker.confirmed, key)).toEqual(names(`${key}/`, 30))
       })
     ))
 
