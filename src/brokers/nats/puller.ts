@@ -30,7 +30,8 @@ const deliveryOf = (message: JsMsg, source: string, isAgain: boolean, isLost: ()
     topic: message.subject,
     traceparent: message.headers?.get("traceparent", Match.IgnoreCase) || undefined
   },
-  again: isAgain ? { lost: message.info.deliveryCount - 1, identity: placeOf(message) } : undefined,
+  // The delivery count also grows with hand-backs and while no worker is up, so it would blame the innocent.
+  again: isAgain ? { lost: 0, identity: placeOf(message) } : undefined,
   isLost
 })
 

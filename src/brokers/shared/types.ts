@@ -79,7 +79,7 @@ export type AnyOptions = HandlingOptions<unknown, unknown, unknown, unknown, Any
 
 /** What a broker knows of a message that was out before, and came back unsettled. */
 export interface Redelivery {
-  /** How often, for whatever reason. */
+  /** How often a worker vanished with it, running or waiting. Zero on a broker that cannot tell. */
   readonly lost: number
   /** The same in every delivery. Unlike an id, every message has one, and it needs no decoding. */
   readonly identity: string

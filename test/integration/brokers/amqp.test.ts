@@ -214,26 +214,36 @@ describe("with a consumer timeout of half a second", () => {
   beforeAll(() => setTimes(500, 100))
   afterAll(() => setTimes(1_800_000, 60_000))
 
+  // With the memory Layer each redelivery is swapped for a copy, which waits about as long as this timeout.
+  const onPostgres = () =>
+    Layer.provide(
+      PostgresStorage.layer({ table: unique(), timeout: "60 seconds" }),
+      PgClient.layer({ url: Redacted.make(postgres().url), connectTimeout: "60 seconds" })
+    )
+
   it.concurrent.for([quorum, {}])(
     "lets a handler that outlasts it finish, and skips its message: %o",
     (settings, { expect }) =>
-      onStage(broker(), async ({ consume, logs }) => {
-        const queue = await broker().declare(undefined, settings)
-        await broker().send(queue, 1, { id: "m" })
-        const release = Effect.unsafeMakeLatch()
-        const worker = await consume(queue, () => release.await)
-        await until("it has come again", () => counted("in_flight", queue) > 0)
-        expect(logs.join()).toMatch(/acknowledgement on channel \d+ timed out/)
-        release.unsafeOpen()
-        await until("it is skipped", () => counted("replays", queue) > 0)
-        await worker.finish()
-        expect([worker.runs.length, await broker().deadLetters(queue)]).toEqual([1, []])
-      })
+      onStage(
+        broker(),
+        async ({ consume, logs }) => {
+          const queue = await broker().declare(undefined, settings)
+          await broker().send(queue, 1, { id: "m" })
+          const release = Effect.unsafeMakeLatch()
+          const worker = await consume(queue, () => release.await)
+          await until("it has come again", () => counted("in_flight", queue) > 0)
+          expect(logs.join()).toMatch(/acknowledgement on channel \d+ timed out/)
+          release.unsafeOpen()
+          await until("it is skipped", () => counted("replays", queue) > 0)
+          await worker.close()
+          expect([worker.runs.length, await broker().deadLetters(queue)]).toEqual([1, []])
+        },
+        onPostgres()
+      )
   )
 
-  it.concurrent("gives up on a keyless message whose handler outlasts it every time", ({ expect }) => {
-    const client = PgClient.layer({ url: Redacted.make(postgres().url), connectTimeout: "60 seconds" })
-    return onStage(
+  it.concurrent("gives up on a keyless message whose handler outlasts it every time", ({ expect }) =>
+    onStage(
       broker(),
       async ({ consume, dead }) => {
         const queue = await broker().declare(undefined, {})
@@ -247,9 +257,8 @@ describe("with a consumer timeout of half a second", () => {
         await consume(queue, handler, { grace: "1 millis" })
         expect(await dead(queue)).toEqual([{ body: "1", reason: "15 workers died or lost it while they handled it" }])
       },
-      Layer.provide(PostgresStorage.layer({ table: unique(), timeout: "60 seconds" }), client)
-    )
-  })
+      onPostgres()
+    ))
 })
 
 // A quorum queue that is this new would come back without a leader.

@@ -63,7 +63,6 @@ describe.concurrent("a message that kills its worker", () => {
     ["JetStream", "Redis"],
     ["a quorum queue", "Redis"],
     ["a classic queue", "Redis"],
-    ["JetStream", "memory"],
     ["a classic queue", "memory"]
   ] as const)(
     "is dead-lettered, and its bystanders are handled: %s, with keys in %s",
@@ -82,7 +81,7 @@ describe.concurrent("a message that kills its worker", () => {
       try {
         await until("all three are settled", async () => {
           // Asking RabbitMQ for dead letters is dear.
-          return deaths >= 25 || (deaths >= 14 && handled.size + (await broker.deadLetters(queue)).length >= 3)
+          return deaths >= 25 || (handled.size > 0 && handled.size + (await broker.deadLetters(queue)).length >= 3)
         })
         await until(
           "the last of its marks is gone",
@@ -94,7 +93,7 @@ describe.concurrent("a message that kills its worker", () => {
       const reason =
         store === "Redis"
           ? "15 workers died or lost it while they handled it"
-          : expect.stringContaining("never settled")
+          : expect.stringMatching(/delivered (1[5-9]|[2-9]\d) times and never settled/)
       expect(await broker.deadLetters(queue)).toEqual([{ body: '"killer"', reason }])
       expect([...handled].sort()).toEqual(["early", "late"])
       // Meeting the dead worker's claim, as it does after each death, did not count.
@@ -179,17 +178,28 @@ describe.concurrent("an innocent message that is delivered again and again", () 
     )
   })
 
-  it("is acked if it is finished, even where the broker's count stands in", ({ expect }) =>
+  it("is handled whatever JetStream's count, with keys in memory", ({ expect }) =>
     onStage(jetStream, async ({ consume }) => {
       const stream = await jetStream.declare()
       await jetStream.send(stream, 1)
-      const first = await consume(stream)
+      await loseOnJetStream(stream, 16)
+      const worker = await consume(stream)
+      await worker.finish()
+      expect([worker.payloads(), await jetStream.deadLetters(stream)]).toEqual([[1], []])
+    }))
+
+  it("is acked if it is finished, even where the broker's count stands in", ({ expect }) =>
+    onStage(rabbit, async ({ consume }) => {
+      const queue = await rabbit.declare()
+      await rabbit.send(queue, 1, { id: "m" })
+      const first = await consume(queue)
       await first.ran(1)
       await first.finish()
-      await jetStream.manager.consumers.delete(stream, "c")
-      await jetStream.addConsumer(stream)
-      await loseOnJetStream(stream, 16)
-      await (await consume(stream)).finish()
-      expect([counted("replays", stream), await jetStream.deadLetters(stream)]).toEqual([1, []])
+      await rabbit.send(queue, 1, { id: "m" })
+      for (let lost = 0; lost < 16; lost++)
+        await until("it is taken", () => rabbit.onChannel((channel) => channel.get(queue)))
+      await consume(queue)
+      await until("it is settled", () => counted("replays", queue) + counted("dead_letters", queue) > 0)
+      expect([counted("replays", queue), counted("dead_letters", queue)]).toEqual([1, 0])
     }))
 })
