@@ -85,6 +85,18 @@ export const startRabbitMq = async (): Promise<RabbitMq> => {
     )
     const control: RabbitMq["control"] = (...args) =>
       promisify(execFile)(join(dirname(program.path), "rabbitmqctl"), args, { env })
-    return { ...server, control }
+    // Mnesia answers a declaration before it logs the decision to commit, and a restart rolls back one that has none.
+    let running = true
+    const kill = async (): Promise<void> => {
+      if (running) await control("eval", "mnesia:sync_log().")
+      running = false
+      await server.kill()
+    }
+    const restart = async (): Promise<void> => {
+      await kill()
+      await server.restart()
+      running = true
+    }
+    return { ...server, control, kill, restart }
   })
 }
