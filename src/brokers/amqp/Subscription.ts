@@ -1,5 +1,5 @@
 import type { Channel, ConsumeMessage } from "amqplib"
-import { createHash } from "node:crypto"
+import { hash } from "node:crypto"
 import { setTimeout as sleep } from "node:timers/promises"
 import { envelopeMark } from "../shared/publisher.js"
 import type { Runner } from "../shared/Runner.js"
@@ -22,7 +22,7 @@ const maxReturns = 5
 const text = (value: unknown): string | undefined => (typeof value === "string" && value !== "" ? value : undefined)
 
 const identityOf = ({ content, properties: { messageId } }: ConsumeMessage): string =>
-  `${createHash("sha256").update(content).digest("base64")}${text(messageId) ?? ""}`
+  `${hash("sha256", content, "base64")}${text(messageId) ?? ""}`
 
 const deliveryOf = (message: ConsumeMessage, origin: string, lost: number, isLost: () => boolean): Delivery => {
   const { appId, correlationId, headers, messageId, type } = message.properties

@@ -52,15 +52,16 @@ export class Losses {
     const reason = `${maxLostDeliveries} workers died or lost it while they handled it`
     const marked = (restore: Claimant["restore"]): Effect.Effect<Turn | Suspect, Error, unknown> =>
       Effect.gen(this, function* () {
-        const keys = this.#keysOf(again)
+        const earlier: Array<string> = []
         let deaths = 0
-        for (const [count, key] of keys.entries()) {
+        for (const key of this.#keysOf(again)) {
           const found = yield* claimKey(this.#storage.holds, this.#claimant(key, restore), key)
           if (found._tag === "Hold") {
-            const step = count < maxLostDeliveries ? this.#byBrokersCount(again, turn) : turn(reason)
-            return yield* this.#under(found, keys.slice(0, count), delivery, restore(step as Effect.Effect<Turn>))
+            const step = earlier.length < maxLostDeliveries ? this.#byBrokersCount(again, turn) : turn(reason)
+            return yield* this.#under(found, earlier, delivery, restore(step as Effect.Effect<Turn>))
           }
           if (found._tag === "Held" && ++deaths >= deathsOfSuspect && !isAlone) return suspect
+          earlier.push(key)
         }
         // Even the turn that runs no handler was fatal, as when decoding is what kills.
         return yield* this.#handling.deadLetter(delivery.plain.id, reason)
@@ -74,7 +75,7 @@ export class Losses {
 
   /** For a message whose dead letter is stored, so that a redrive starts afresh. */
   clear(again: Redelivery): Effect.Effect<void> {
-    return this.#forget(this.#keysOf(again))
+    return this.#forget([...this.#keysOf(again)])
   }
 
   #under(mark: Hold, earlier: ReadonlyArray<string>, delivery: Delivery, turn: Step<Turn>): Step<Turn> {
@@ -96,10 +97,10 @@ export class Losses {
     })
   }
 
-  #keysOf({ identity }: Redelivery): Array<string> {
+  *#keysOf({ identity }: Redelivery): Generator<string> {
     const { from, space } = this.#handling
     const stem = `idempotency:lost:${escapePart(space.name)}:${digestKey(JSON.stringify([from, identity]))}`
-    return Array.from({ length: maxLostDeliveries + 1 }, (_, count) => fitKey(`${stem}:${count}`))
+    for (let count = 0; count <= maxLostDeliveries; count++) yield fitKey(`${stem}:${count}`)
   }
 
   #claimant(key: string, restore: Claimant["restore"]): Claimant {

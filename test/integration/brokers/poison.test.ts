@@ -81,7 +81,8 @@ describe.concurrent("a message that kills its worker", () => {
       try {
         await until("all three are settled", async () => {
           // Asking RabbitMQ for dead letters is dear.
-          return deaths >= 25 || (handled.size > 0 && handled.size + (await broker.deadLetters(queue)).length >= 3)
+          const mayBeDone = handled.size > 0 || deaths >= 14
+          return deaths >= 25 || (mayBeDone && handled.size + (await broker.deadLetters(queue)).length >= 3)
         })
         await until(
           "the last of its marks is gone",
