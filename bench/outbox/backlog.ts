@@ -1,5 +1,5 @@
 // The relay's rate against the size of its backlog, with default settings and a publisher that does nothing.
-// Usage: npx tsx bench/outbox/backlog.ts [rounds] [filter] [shared_buffers]
+// Usage: npx tsx bench/outbox/backlog.ts [rounds] [filter]
 import { PgClient } from "@effect/sql-pg"
 import { Deferred, Effect, Layer, Logger, LogLevel, Redacted } from "effect"
 import * as Outbox from "effect-idempotency/outbox"
@@ -8,7 +8,6 @@ import { startPostgres } from "../../scripts/servers/index.js"
 
 const rounds = Number(process.argv[2] ?? 3)
 const filter = process.argv[3] ?? ""
-const buffers = process.argv[4] ?? "128MB"
 const sizes = [100_000, 1_000_000]
 
 /** `key` is SQL for the ordering key of row `n` of `size`. Nothing of the key "stuck" can be sent. */
@@ -25,10 +24,15 @@ const shapes = [
     key: () => "CASE WHEN n % 2 = 1 THEN 'stuck' ELSE 'account-' || n % 2000 END"
   },
   { name: "scattered: ten messages a key", key: (size: number) => `'account-' || (random() * ${size / 10})::int` },
+  { name: "scattered: two messages a key", key: (size: number) => `'account-' || (random() * ${size / 2})::int` },
+  {
+    name: "stuck key: among scattered keys",
+    key: (size: number) => `CASE WHEN n % 2 = 1 THEN 'stuck' ELSE 'account-' || (random() * ${size / 20})::int END`
+  },
   { name: "scattered: a few busy keys of 10,000", key: () => "'account-' || power(10000, random())::int" }
 ].filter(({ name }) => name.includes(filter))
 
-const postgres = await startPostgres({ settings: { shared_buffers: buffers } })
+const postgres = await startPostgres()
 const inDatabase = (name: string) =>
   Effect.provide(PgClient.layer({ url: Redacted.make(postgres.url.replace(/postgres$/, name)) }))
 

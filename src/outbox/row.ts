@@ -11,7 +11,6 @@ export const toEncoded = (head: string, payload: string): Encoded => {
 export interface Row {
   readonly seq: string
   readonly keyHash: string | undefined
-  readonly alone: boolean
   readonly failures: number
   readonly refusals: number
   readonly message: Encoded
@@ -27,7 +26,7 @@ const separator = "\u001e"
 export const pack = `
   string_agg(seq::text, ',') AS seqs, string_agg(head::text, chr(30)) AS heads, string_agg(payload, chr(30)) AS payloads,
   string_agg(
-    CASE WHEN key_hash IS NULL AND failures = 0 THEN '' ELSE concat(failures, ' ', refusals, ' ', alone, ' ', key_hash) END, ','
+    CASE WHEN key_hash IS NULL AND failures = 0 THEN '' ELSE concat(failures, ' ', refusals, ' ', key_hash) END, ','
   ) AS states`
 
 /** Reads the one result row of `pack`. */
@@ -38,8 +37,7 @@ export const unpack = ([packed]: ReadonlyArray<Packed>): ReadonlyArray<Row> => {
     const state = states[index] ? states[index].split(" ") : undefined
     return {
       seq,
-      keyHash: state?.[3] || undefined,
-      alone: state?.[2] === "t",
+      keyHash: state?.[2] || undefined,
       failures: Number(state?.[0] ?? 0),
       refusals: Number(state?.[1] ?? 0),
       message: toEncoded(heads[index] as string, payloads[index] as string)

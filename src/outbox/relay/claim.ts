@@ -1,17 +1,29 @@
 import type { Table } from "../../layers/postgres/migrate.js"
 import { pack } from "../row.js"
+import { keyOrder } from "../table.js"
 import { bigints, interval, textLiteral } from "./database.js"
 import type { RelaySettings } from "./options.js"
 
 /** Ordering keys, by hash, each with a `seq` that marks a place in that key. */
 export type KeyPlaces = ReadonlyArray<readonly [keyHash: string, seq: string]>
 
-/** Where to look for a batch. */
-export type Target =
-  /** Due retries, then ready rows past `after` that are not of a key in `skip`. */
-  | { readonly _tag: "Scan"; readonly after: string; readonly skip: ReadonlyArray<string> }
-  /** These keys, each from the given place. */
-  | { readonly _tag: "Keys"; readonly keys: KeyPlaces }
+/** Where to look for a batch. `frontier` is the highest `seq` that this relay's scans have reached. */
+export type Target = Scan | Keys
+
+/** Due retries, then ready rows past `after` that are not of a key in `skip`. */
+interface Scan {
+  readonly _tag: "Scan"
+  readonly after: string
+  readonly skip: ReadonlyArray<string>
+  readonly frontier: string
+}
+
+/** These keys, each past its place and as far as the frontier. What lies beyond is cheaper to scan. */
+interface Keys {
+  readonly _tag: "Keys"
+  readonly keys: KeyPlaces
+  readonly frontier: string
+}
 
 /** What a claim took and what it saw on the way. */
 export interface Claimed {
@@ -23,6 +35,8 @@ export interface Claimed {
   readonly atEnd: boolean
   /** Keys with several ready rows behind a failed one, each with the first of those rows. */
   readonly stuck: KeyPlaces
+  /** Keys that may have rows behind the scan which it did not take. */
+  readonly passed: ReadonlyArray<string>
   /** The server's time for the search, in milliseconds. */
   readonly cost: number
 }
@@ -34,9 +48,11 @@ export const batchBytes = 8 * 1024 * 1024
 const readyAfter = (seq: string): string =>
   `due_at IS NOT NULL AND (due_at, seq) > ('-infinity', ${seq}) AND due_at <= '-infinity' ORDER BY due_at, seq`
 
-/** A key's rows from `seq` on. A range, because with `=` the planner may walk the primary key and filter. */
-export const keyFrom = (keyHash: string, seq: string): string =>
-  `key_hash IS NOT NULL AND (key_hash, seq) >= (${keyHash}, ${seq}) AND key_hash <= ${keyHash}`
+const highestSeq = "9223372036854775807"
+
+/** A key's rows from `seq` on, in order. */
+export const keyFrom = (keyHash: string, seq: string, upTo: string = highestSeq): string =>
+  `key_hash = ${keyHash} AND ${keyOrder} BETWEEN ${seq} AND ${upTo} ORDER BY ${keyOrder}`
 
 /** `KeyPlaces` as a table named `place`. */
 export const places = (keys: KeyPlaces): string =>
@@ -51,40 +67,49 @@ const isFree = (busyKeys: string): string =>
   `CASE WHEN key_hash IS NULL THEN ${notAmong("seq", "SELECT unnest(seqs) FROM live")} ELSE ${notAmong("key_hash", busyKeys)} END`
 
 // `span` bounds the work of one claim, and is read only as far as `ready` needs. Retries get half a batch at most.
-// `loose` rows can go as they are; each key in `wanted` is read from its head.
-const scan = (table: Table, size: number, after: string, skip: ReadonlyArray<string>): string => `
+// A key is `blocked` if it may have an earlier row than those found, and is then read from its head.
+const scan = (table: Table, size: number, { after, frontier, skip }: Scan): string => `
   due AS MATERIALIZED (
-    SELECT seq, key_hash, alone, octet_length(payload) AS bytes FROM ${table.name}
+    SELECT seq, key_hash, previous, octet_length(payload) AS bytes FROM ${table.name}
     WHERE due_at > '-infinity' AND due_at <= now() AND ${isFree(claimedKeys)} ORDER BY due_at LIMIT ${Math.ceil(size / 2)}
   ),
   room AS (SELECT ${size} - count(*) AS n FROM due),
   span AS MATERIALIZED (
-    SELECT seq, key_hash, alone, octet_length(payload) AS bytes FROM ${table.name} WHERE ${readyAfter(after)} LIMIT ${size + 20_000}
+    SELECT seq, key_hash, previous, octet_length(payload) AS bytes,
+      ${isFree(`${claimedKeys} UNION ALL SELECT unnest(${bigints(skip)})`)} AS free
+    FROM ${table.name} WHERE ${readyAfter(after)} LIMIT ${size + 20_000}
   ),
-  ready AS MATERIALIZED (
-    SELECT * FROM span WHERE ${isFree(`${claimedKeys} UNION ALL SELECT unnest(${bigints(skip)})`)} LIMIT (SELECT n FROM room)
+  ready AS MATERIALIZED (SELECT * FROM span WHERE free LIMIT (SELECT n FROM room)),
+  found AS NOT MATERIALIZED (SELECT * FROM due UNION ALL SELECT seq, key_hash, previous, bytes FROM ready),
+  blocked AS MATERIALIZED (
+    SELECT key_hash FROM found WHERE key_hash IS NOT NULL AND previous IS NULL
+    UNION ALL SELECT key_hash FROM ${table.name} WHERE seq = ANY (ARRAY(
+      SELECT previous FROM found WHERE previous > 0 AND ${notAmong("previous", "SELECT seq FROM found")}
+    ))
   ),
-  found AS NOT MATERIALIZED (SELECT * FROM due UNION ALL SELECT * FROM ready),
-  wanted AS (
+  wanted AS MATERIALIZED (
     SELECT key_hash AS hash, 0::bigint AS start, count(*) AS quota, min(seq) AS seen FROM found
-    WHERE key_hash IS NOT NULL GROUP BY 1 HAVING NOT bool_and(alone)
+    WHERE EXISTS (TABLE blocked) AND NOT ${notAmong("key_hash", "TABLE blocked")} GROUP BY 1
   ),
-  loose AS (
-    SELECT seq, key_hash AS hash, bytes FROM found
-    WHERE key_hash IS NULL OR alone AND ${notAmong("key_hash", "SELECT key_hash FROM found WHERE key_hash IS NOT NULL AND NOT alone")}
-  ),
-  progress AS (
+  loose AS (SELECT seq, key_hash AS hash, bytes FROM found WHERE key_hash IS NULL OR ${notAmong("key_hash", "TABLE blocked")}),
+  progress AS MATERIALIZED (
     SELECT CASE WHEN filled THEN last ELSE (SELECT max(seq) FROM span) END AS reached,
       CASE WHEN filled THEN false ELSE (SELECT count(*) FROM span) < ${size + 20_000} END AS at_end
     FROM (SELECT count(*) = (SELECT n FROM room) AS filled, max(seq) AS last FROM ready) AS total
+  ),
+  passed AS (
+    SELECT hash FROM wanted UNION SELECT key_hash FROM progress, LATERAL (
+      SELECT * FROM span WHERE reached > ${frontier} LIMIT reached - (SELECT seq FROM span LIMIT 1) + 1
+    ) AS crossed
+    WHERE NOT free AND key_hash IS NOT NULL AND seq > ${frontier} AND seq <= reached
   )`
 
-const follow = (size: number, keys: KeyPlaces): string => `
+const follow = (size: number, { keys }: Keys): string => `
   loose AS (SELECT 0::bigint AS seq, 0::bigint AS hash, 0 AS bytes WHERE false),
-  wanted AS (
-    SELECT hash, seq AS start, ${Math.floor(size / keys.length)} AS quota, seq AS seen FROM ${places(keys)} WHERE ${notAmong("hash", claimedKeys)}
-  ),
-  progress AS (SELECT NULL::bigint AS reached, false AS at_end)`
+  asked AS MATERIALIZED (SELECT *, ${notAmong("hash", claimedKeys)} AS free FROM ${places(keys)}),
+  wanted AS (SELECT hash, seq + 1 AS start, ${Math.floor(size / keys.length)} AS quota, seq AS seen FROM asked WHERE free),
+  progress AS (SELECT NULL::bigint AS reached, false AS at_end),
+  passed AS (SELECT hash FROM asked WHERE NOT free)`
 
 const clockMillis = "(extract(epoch FROM clock_timestamp()) * 1000)"
 const started = "effect_idempotency.claim_started"
@@ -99,11 +124,11 @@ const started = "effect_idempotency.claim_started"
 export const claimSql = (table: Table, settings: RelaySettings, token: string, target: Target): string => `
   SELECT set_config('${started}', ${clockMillis}::text, true) FROM pg_advisory_xact_lock(${textLiteral(table.name)}::regclass::oid::int, 0);
   WITH live AS MATERIALIZED (SELECT seqs, key_hashes FROM ${table.sibling("claims")} WHERE expires_at > now()),
-  ${target._tag === "Scan" ? scan(table, settings.batchSize, target.after, target.skip) : follow(settings.batchSize, target.keys)},
+  ${target._tag === "Scan" ? scan(table, settings.batchSize, target) : follow(settings.batchSize, target)},
   heads AS MATERIALIZED (
     SELECT hash, seen, quota, head.* FROM wanted, LATERAL (
       SELECT seq, octet_length(payload) AS bytes, coalesce(due_at > now(), false) AS waits FROM ${table.name}
-      WHERE ${keyFrom("hash", "start")} ORDER BY key_hash, seq LIMIT quota
+      WHERE ${keyFrom("hash", "start", target._tag === "Keys" ? target.frontier : highestSeq)} LIMIT quota
     ) AS head
   ),
   offered AS MATERIALIZED (
@@ -127,6 +152,7 @@ export const claimSql = (table: Table, settings: RelaySettings, token: string, t
     'count', count, 'bytes', coalesce(bytes, 0), 'atEnd', at_end AND left_out IS NULL,
     'reached', (CASE WHEN left_out <= reached THEN left_out - 1 ELSE reached END)::text,
     'stuck', ARRAY(SELECT json_build_array(hash::text, seen::text) FROM heads WHERE waits AND quota > 1),
+    'passed', ARRAY(SELECT hash::text FROM passed),
     'cost', ${clockMillis} - current_setting('${started}')::numeric
   )::text AS claimed
   FROM batch, cut, progress`

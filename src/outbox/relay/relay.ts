@@ -22,8 +22,8 @@ import { makeRun } from "./database.js"
 import { metrics } from "./metrics.js"
 import { type RelayOptions, relaySettingsOf } from "./options.js"
 import { publishBatch } from "./publish.js"
-import { Search, shelveSql } from "./search.js"
-import { parks, type PlaceRow, type Results, settleSql } from "./settle.js"
+import { type PlaceRow, Search, type Settled, shelveSql } from "./search.js"
+import { parks, type Results, settleSql } from "./settle.js"
 import { makeSleeper } from "./sleeper.js"
 
 // Room in flight is counted in sixteenths of a full batch, so a few small batches that hang do not use it up.
@@ -74,30 +74,30 @@ const start = (options: RelayOptions): Effect.Effect<void, never, Outbox | Publi
         }
       })
 
-    const settle = (token: string, results: Results): Effect.Effect<void> =>
-      run<PlaceRow>(settleSql(table, settings, token, results)).pipe(
+    const settle = (token: string, batch: Settled): Effect.Effect<void> =>
+      run(settleSql(table, settings, token, batch.results)).pipe(
         Effect.retry({ schedule: settleRetries, while: () => open }),
-        Effect.map((next) => {
-          search.follow(next)
+        Effect.map(() => {
+          search.settled(batch)
           if (search.following) sleeper.wake()
         }),
         Effect.catchAllCause((cause) => warn("could not settle a batch, which will be sent again", cause)),
-        Effect.zipRight(report(results))
+        Effect.zipRight(report(batch.results))
       )
 
-    const deliver = (token: string, target: Target): Effect.Effect<void> => {
+    const deliver = (token: string, target: Target, claimed: Claimed): Effect.Effect<void> => {
       const results: Results = { confirmed: [], failed: [] }
+      const settling = Effect.suspend(() => settle(token, { target, claimed, results }))
       return run<Packed>(readSql(table, token)).pipe(
         Effect.flatMap((packed) => publishBatch(publisher, settings.publishTimeout, unpack(packed), results)),
         Effect.catchAllCause((cause) => warn("could not read a batch, and will try again", cause)),
         Effect.map(() => {
-          search.sent(target, results.confirmed.length)
           // A millisecond for each message keeps an outage from churning through the backlog.
           const unavailable = results.failed.filter(({ error }) => error._tag === "Unavailable")
           outagePause = results.confirmed.length > 0 ? 0 : Math.min(errorPause, outagePause + unavailable.length)
         }),
         // `run` can be interrupted, so settling gets a fiber that shutdown does not reach.
-        Effect.ensuring(Effect.flatMap(Effect.forkDaemon(Effect.suspend(() => settle(token, results))), Fiber.await))
+        Effect.ensuring(Effect.flatMap(Effect.forkDaemon(settling), Fiber.await))
       )
     }
 
@@ -142,7 +142,7 @@ const start = (options: RelayOptions): Effect.Effect<void, never, Outbox | Publi
         const weight = yield* room.take(Math.ceil(share * fullBatch))
         tokens.add(token)
         const done = Effect.suspend(() => (tokens.delete(token), room.release(weight)))
-        yield* FiberSet.run(deliveries, Effect.ensuring(deliver(token, target), done))
+        yield* FiberSet.run(deliveries, Effect.ensuring(deliver(token, target, claimed), done))
         sleeper.busy()
       }
       if (claimed.atEnd && !search.following) yield* rest

@@ -1,12 +1,26 @@
 import * as Iterable from "effect/Iterable"
 import type { Table } from "../../layers/postgres/migrate.js"
 import { type Claimed, keyFrom, type KeyPlaces, places, type Target } from "./claim.js"
-import type { PlaceRow } from "./settle.js"
+import type { Results } from "./settle.js"
+
+/** A key and a place in it, as a query gives them. */
+export interface PlaceRow {
+  readonly hash: string
+  readonly seq: string
+}
+
+/** A batch that has been settled. */
+export interface Settled {
+  readonly target: Target
+  readonly claimed: Claimed
+  readonly results: Results
+}
 
 // Going back to the start may take one part in this many of the database's time, and happens at least this often.
 const restartShare = 30
 const longestRestartWait = 10_000
 const maxStuckKeys = 1000
+const maxPassedBatches = 16
 const shelveRows = 2000
 const maxDepth = 10
 // Between scans, for each batch's worth of keys that wait.
@@ -18,10 +32,13 @@ const followTurns = 3
  *
  * The scan goes on from where it was, so as not to step over the same deleted and stuck rows for every batch. It
  * starts over as often as that is cheap, and so finds rows that committed late or that a dead relay left.
+ *
+ * The scan passes over keys that are in flight. Once their batch is settled, those are followed until they catch up.
  */
 export class Search {
   readonly #batchSize: number
   #after = "0"
+  #frontier = "0"
   /** The server's time for the fruitless part of this pass, and when the last of that was. */
   #wasted = 0
   #wastedAt = 0
@@ -31,6 +48,9 @@ export class Search {
   #followsSinceScan = 0
   /** How many messages of each followed key a batch is made to hold. */
   #depth = 1
+  /** Batches that were settled during a claim, which may yet report that it passed their keys. */
+  #undecided: Array<Settled> | undefined
+  readonly #passed = new Set<string>()
   readonly #skip = new Set<string>()
   readonly #toFollow = new Map<string, string>()
   readonly #toShelve = new Map<string, string>()
@@ -49,8 +69,11 @@ export class Search {
    * deep batch finishes, so following gets more turns as they pile up.
    */
   next(now: number): Target {
+    this.#undecided ??= []
+    const frontier = this.#frontier
     if (this.#followsSinceScan++ < (followTurns * this.#toFollow.size) / this.#batchSize) {
-      return { _tag: "Keys", keys: take(this.#toFollow, Math.max(1, Math.floor(this.#batchSize / this.#depth))) }
+      const keys = take(this.#toFollow, Math.max(1, Math.floor(this.#batchSize / this.#depth)))
+      return { _tag: "Keys", keys, frontier }
     }
     this.#followsSinceScan = 0
     // In absolute terms, so that a clock set back does not put the restart off.
@@ -61,7 +84,7 @@ export class Search {
       this.#starting = true
       this.#skip.clear()
     }
-    return { _tag: "Scan", after: this.#after, skip: [...this.#skip, ...this.#toFollow.keys()] }
+    return { _tag: "Scan", after: this.#after, skip: [...this.#skip, ...this.#toFollow.keys()], frontier }
   }
 
   /** Takes note of the claim for the last target. */
@@ -70,8 +93,15 @@ export class Search {
       if (this.#skip.size < maxStuckKeys) this.#skip.add(key)
       if (this.#toShelve.size < maxStuckKeys && !this.#toShelve.has(key)) this.#toShelve.set(key, seq)
     }
+    // Other relays' keys are never taken out.
+    if (this.#passed.size > maxPassedBatches * this.#batchSize) this.#passed.clear()
+    for (const key of claimed.passed) this.#passed.add(key)
+    for (const batch of this.#undecided ?? []) this.#follow(batch)
+    this.#undecided = undefined
+
     if (this.#followsSinceScan > 0) return
     this.#after = claimed.reached ?? this.#after
+    if (Number(this.#after) > Number(this.#frontier)) this.#frontier = this.#after
     this.#steppingOver = claimed.count === 0 && !claimed.atEnd
     if (this.#starting || this.#steppingOver) {
       this.#wasted += claimed.cost
@@ -81,16 +111,29 @@ export class Search {
   }
 
   /**
-   * Takes note of how many messages a batch for `target` sent. Deep batches look up fewer keys, and leave the other keys
-   * to batches that overlap. Wide ones suit short keys and a slow broker. So a batch goes one deeper than the last got.
+   * Takes note of what became of a batch. Deep batches look up fewer keys, and leave the other keys to batches that
+   * overlap. Wide ones suit short keys and a slow broker. So a batch goes one deeper than the last got.
    */
-  sent(target: Target, count: number): void {
-    if (target._tag === "Keys") this.#depth = Math.min(maxDepth, Math.round(count / target.keys.length) + 1)
+  settled(batch: Settled): void {
+    const { results, target } = batch
+    if (target._tag === "Keys") {
+      this.#depth = Math.min(maxDepth, Math.round(results.confirmed.length / target.keys.length) + 1)
+    }
+    if (this.#undecided === undefined) this.#follow(batch)
+    else this.#undecided.push(batch)
   }
 
-  /** Remembers keys that have more to send. Those past the bound are left for the scan to find. */
-  follow(keys: ReadonlyArray<PlaceRow>): void {
-    for (const { hash, seq } of keys) if (this.#toFollow.size < 4 * this.#batchSize) this.#toFollow.set(hash, seq)
+  /** Remembers a batch's keys that may have more rows behind the scan. Those past the bound wait for its next pass. */
+  #follow({ claimed, results: { confirmed, failed }, target }: Settled): void {
+    const advanced = new Map<string, string>()
+    for (const { keyHash, seq } of confirmed) if (keyHash !== undefined) advanced.set(keyHash, seq)
+    for (const { row } of failed) if (row.keyHash !== undefined) advanced.delete(row.keyHash)
+    const wasCutShort = confirmed.length + failed.length < claimed.count
+    const frontier = Number(target.frontier)
+    for (const [key, seq] of advanced) {
+      const lags = this.#passed.delete(key) || wasCutShort || Number(seq) <= frontier
+      if (lags && this.#toFollow.size < 4 * this.#batchSize) this.#toFollow.set(key, seq)
+    }
   }
 
   /** The stuck keys to shelve next. */
@@ -119,7 +162,7 @@ export const shelveSql = (table: Table, keys: KeyPlaces): string => `
   WITH behind AS MATERIALIZED (
     SELECT hash, seqs FROM ${places(keys)}, LATERAL (SELECT ARRAY(
       SELECT seq FROM ${table.name} WHERE ${keyFrom("hash", "place.seq")}
-      ORDER BY key_hash, seq LIMIT ${Math.ceil(shelveRows / keys.length)}
+      LIMIT ${Math.ceil(shelveRows / keys.length)}
     ) AS seqs OFFSET 0) AS next
   ),
   shelved AS (

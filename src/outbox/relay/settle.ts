@@ -1,7 +1,6 @@
 import type { Table } from "../../layers/postgres/migrate.js"
 import type { Unavailable, Unsendable } from "../Publisher.js"
 import type { Row } from "../row.js"
-import { keyFrom, places } from "./claim.js"
 import { interval, seqIn, textLiteral } from "./database.js"
 import type { RelaySettings } from "./options.js"
 
@@ -15,12 +14,6 @@ export interface Failure {
 export interface Results {
   readonly confirmed: Array<Row>
   readonly failed: Array<Failure>
-}
-
-/** A key and a place in it, as a query gives them. */
-export interface PlaceRow {
-  readonly hash: string
-  readonly seq: string
 }
 
 // When the broker is back, no message should sleep on for long.
@@ -47,7 +40,7 @@ const recordFailures = (table: Table, settings: RelaySettings, token: string, fa
     }
   ])
   return `
-    UPDATE ${table.name} SET alone = false, (due_at, failures, refusals, last_error) = (
+    UPDATE ${table.name} SET (due_at, failures, refusals, last_error) = (
       SELECT coalesce(now() + ${interval("wait")}, 'infinity'), failures + 1, refusals + refused, error
       FROM jsonb_to_record((SELECT ${textLiteral(JSON.stringify(Object.fromEntries(bySeq)))}::jsonb) -> seq::text)
         AS failure (wait float8, refused int, error text)
@@ -56,20 +49,8 @@ const recordFailures = (table: Table, settings: RelaySettings, token: string, fa
       AND EXISTS (SELECT FROM ${table.sibling("claims")} WHERE token = '${token}' AND expires_at > now());`
 }
 
-/**
- * Deletes what the broker confirmed, schedules or parks what it did not, and releases the claim. Gives a `PlaceRow`
- * for the next message of each key that advanced. What follows a message that was alone is left to the scan.
- */
-export const settleSql = (table: Table, settings: RelaySettings, token: string, results: Results): string => {
-  const advanced = new Map<string, string>()
-  for (const { alone, keyHash, seq } of results.confirmed)
-    if (keyHash !== undefined && !alone) advanced.set(keyHash, seq)
-  for (const { row } of results.failed) if (row.keyHash !== undefined) advanced.delete(row.keyHash)
-  return `
-    DELETE FROM ${table.name} WHERE ${seqIn(results.confirmed)};
-    ${results.failed.length === 0 ? "" : recordFailures(table, settings, token, results.failed)}
-    DELETE FROM ${table.sibling("claims")} WHERE token = '${token}';
-    SELECT hash::text, next.seq::text FROM ${places([...advanced])}, LATERAL (
-      SELECT seq FROM ${table.name} WHERE ${keyFrom("hash", "place.seq + 1")} ORDER BY key_hash, seq LIMIT 1
-    ) AS next`
-}
+/** Deletes what the broker confirmed, schedules or parks what it did not, and releases the claim. */
+export const settleSql = (table: Table, settings: RelaySettings, token: string, results: Results): string => `
+  DELETE FROM ${table.name} WHERE ${seqIn(results.confirmed)};
+  ${results.failed.length === 0 ? "" : recordFailures(table, settings, token, results.failed)}
+  DELETE FROM ${table.sibling("claims")} WHERE token = '${token}'`

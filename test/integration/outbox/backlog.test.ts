@@ -1,13 +1,24 @@
+import { PgClient } from "@effect/sql-pg"
 import { Effect, Layer, Metric } from "effect"
 import * as Outbox from "effect-idempotency/outbox"
-import { randomUUID } from "node:crypto"
+import { hash, randomUUID } from "node:crypto"
 import pg from "pg"
 import { afterAll, beforeAll, describe, expect, it, onTestFinished } from "vitest"
 import { type Server, startPostgres } from "../../../scripts/servers/index.js"
 import { claimSql, type Target } from "../../../src/outbox/relay/claim.js"
 import { relaySettingsOf } from "../../../src/outbox/relay/options.js"
 import { tableOf } from "../../../src/outbox/table.js"
-import { eventually, found, freshTable, names, query, send, sendAll } from "../../outbox/harness.js"
+import {
+  arrivals,
+  backlogIs,
+  eventually,
+  found,
+  freshTable,
+  names,
+  query,
+  send,
+  sendAll
+} from "../../outbox/harness.js"
 import { makeBroker, startRelay, startRemoteRelay, until, withOutbox } from "../../outbox/harness.js"
 
 let postgres: Server
@@ -58,35 +69,76 @@ describe("a backlog with a stuck key", () => {
   )
 })
 
-it("looks up a key once for several messages when more keys share the backlog than a batch holds", async () => {
-  const rows = 20_000
+/** The same spread in every run, with no period that a batch could fall in step with. */
+const scatter = (rows: number, keys: number) =>
+  Array.from({ length: rows }, (_, n) => `k${hash("md5", String(n), "buffer").readUInt32BE() % keys}/${n}`)
+
+const withTime = (read: () => number) =>
+  Effect.map(Effect.clock, (clock) => Object.assign(Object.create(clock), { currentTimeMillis: Effect.sync(read) }))
+
+it.each([
+  ["more keys share the backlog than a batch holds", Array.from({ length: 20_000 }, (_, n) => `k${n % 200}/${n}`)],
+  ["each key's messages lie far apart", scatter(20_000, 5000)]
+])("looks up few messages by their key when %s", async (_, messages) => {
   const table = freshTable()
   const lookUps = query(`SELECT idx_scan::int FROM pg_stat_user_indexes WHERE indexrelname = '${table}_key'`)
-  await withOutbox(postgres.url, () => sendAll(Array.from({ length: rows }, (_, n) => `k${n % 200}/${n}`)), { table })
-  const relayed = Effect.zipRight(drain(table, rows, 100), lookUps)
+  await withOutbox(postgres.url, () => sendAll(messages), { table })
+  const relayed = Effect.zipRight(drain(table, messages.length, 100), lookUps)
   const [{ idx_scan }] = await withOutbox(postgres.url, () => relayed, { table })
-  // Enqueueing makes one for each message. A batch with one message of each key would make two more.
-  expect(Number(idx_scan) / rows).toBeGreaterThan(1)
-  expect(Number(idx_scan) / rows).toBeLessThan(1.6)
+  // Enqueueing makes one for each message.
+  expect(Number(idx_scan) / messages.length).toBeGreaterThanOrEqual(1)
+  expect(Number(idx_scan) / messages.length).toBeLessThan(1.4)
 })
+
+it("leaves no message of a backlog to the scan's next pass", () =>
+  withOutbox(postgres.url, () =>
+    Effect.gen(function* () {
+      const messages = scatter(20_000, 200)
+      const broker = makeBroker()
+      yield* sendAll(messages)
+      // The scan starts over only as time passes.
+      yield* Effect.withClock(startRelay(broker.layer, { batchSize: 50 }), yield* withTime(() => 0))
+      yield* Effect.timeoutOption(backlogIs(0), "60 seconds")
+      expect(broker.confirmed).toHaveLength(messages.length)
+      for (const key of names("k", 200)) expect(arrivals(broker.confirmed, key)).toEqual(arrivals(messages, key))
+    })
+  ))
 
 it("reaches a message behind a long busy key, however long apart its scans are", () =>
   withOutbox(postgres.url, () =>
     Effect.gen(function* () {
       const broker = makeBroker(({ orderingKey }) => (orderingKey === "busy" ? Effect.never : Effect.void))
       yield* sendAll([...names("busy/", 25_000), "behind/0"])
-      const clock = yield* Effect.clock
       let minutes = 0
-      const racing = Object.assign(Object.create(clock), { currentTimeMillis: Effect.sync(() => 60_000 * minutes++) })
+      const racing = yield* withTime(() => 60_000 * minutes++)
       yield* Effect.withClock(startRelay(broker.layer, { batchSize: 10, grace: "1 millis" }), racing)
       yield* until("something is confirmed", () => broker.confirmed.length > 0)
       expect(broker.offered).toEqual(["busy/0", "behind/0"])
     })
   ))
 
+it("reports a key that it is asked to follow while a batch has it, so that the key is not forgotten", () =>
+  withOutbox(postgres.url, (table) =>
+    Effect.gen(function* () {
+      const sql = yield* PgClient.PgClient
+      const claim = (target: Target) =>
+        sql
+          .unsafe(claimSql(tableOf(table), relaySettingsOf({}), randomUUID(), target))
+          .raw.pipe(Effect.map((results) => JSON.parse(results.at(-1).rows[0].claimed)))
+      yield* send("a/1")
+      const [{ key_hash }] = yield* query(`SELECT key_hash::text FROM ${table}`)
+      expect(yield* claim({ _tag: "Scan", after: "0", skip: [], frontier: "0" })).toMatchObject({
+        count: 1,
+        passed: []
+      })
+      const followed = yield* claim({ _tag: "Keys", keys: [[key_hash, "0"]], frontier: "9" })
+      expect(followed).toMatchObject({ count: 0, passed: [key_hash] })
+    })
+  ))
+
 it.each<Target>([
-  { _tag: "Scan", after: "0", skip: names("", 10_000) },
-  { _tag: "Keys", keys: names("", 2500).map((hash) => [hash, "0"]) }
+  { _tag: "Scan", after: "0", skip: names("", 10_000), frontier: "0" },
+  { _tag: "Keys", keys: names("", 2500).map((hash) => [hash, "0"]), frontier: "1000" }
 ])("a claim by $_tag hashes what it excludes, however large Postgres thinks the tables", async (target) => {
   const table = freshTable()
   await withOutbox(postgres.url, () => send(...names("a/", 100), ...names("b/", 100)), { table })
