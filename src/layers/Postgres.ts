@@ -11,7 +11,9 @@ import { withoutTransaction } from "../internal/sqlContext.js"
 import * as Storage from "../Storage.js"
 import { ConnectionQueue } from "../storage/ConnectionQueue.js"
 import { describe, storageError } from "../storage/failure.js"
+import { Replays } from "../storage/Replays.js"
 import { PostgresStorage } from "../storage/Transactions.js"
+import { readOf } from "./postgres/apply.js"
 import { makeBackend } from "./postgres/backend.js"
 import { locate, migrate, parseTable, script } from "./postgres/migrate.js"
 import { ownPool } from "./postgres/ownPool.js"
@@ -64,7 +66,8 @@ export const layer = (options: Options = {}): Layer.Layer<Storage.Storage | Post
       return Context.make(Storage.Storage, storage).pipe(
         Context.add(PostgresStorage, {
           holds: storage.holds,
-          queue: new ConnectionQueue(storage.holds, makeReserve(shared, located))
+          queue: new ConnectionQueue(storage.holds, makeReserve(shared, located)),
+          replays: new Replays((key) => storage.holds.batcher.send(readOf(key)))
         })
       )
     }).pipe(

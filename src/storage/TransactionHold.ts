@@ -13,7 +13,7 @@ import type { Session, Transactions } from "./Transactions.js"
 /** A key to claim, with its fingerprint. */
 export type Wanted = Pick<Claim, "key" | "fingerprint">
 
-/** Claims one key, or none for a keyless call, in a new transaction. A duplicate's transaction ends at once. */
+/** Claims one key, or none for a keyless call, in a new transaction. A duplicate's ends at once, or never begins. */
 export const claimInTransaction = (
   transactions: Transactions,
   claimant: Claimant,
@@ -21,12 +21,17 @@ export const claimInTransaction = (
 ): Effect.Effect<Hold | Found, StorageError> => {
   const { fingerprint, key } = claimant
   if (key === undefined) return begin(transactions, claimant, [], undoable)
-  const local = transactions.holds.get(key)
+  const { holds, replays } = transactions
+  const local = holds.get(key)
   if (local !== undefined) return Exit.succeed(local.found())
-  return Effect.flatMap(begin(transactions, claimant, [{ key, fingerprint }], undoable), (hold) => {
-    const found = hold.inTheWay[0]
-    return found === undefined ? Exit.succeed<Hold | Found>(hold) : Effect.as(hold.release(), found)
-  })
+  const mark = (): Effect.Effect<Hold | Found, StorageError> =>
+    Effect.flatMap(begin(transactions, claimant, [{ key, fingerprint }], undoable), (hold) => {
+      const found = hold.inTheWay[0]
+      replays.note(found?._tag === "Processed")
+      return found === undefined ? Exit.succeed<Hold | Found>(hold) : Effect.as(hold.release(), found)
+    })
+  if (!replays.areLikely || holds.refuses(claimant)) return mark()
+  return Effect.flatMap(replays.find(claimant, key), (found) => (found === undefined ? mark() : Exit.succeed(found)))
 }
 
 /** Opens a transaction and claims in it whichever keys are free. */

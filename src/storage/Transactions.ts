@@ -3,6 +3,7 @@ import type * as Effect from "effect/Effect"
 import type { Claim, Reply } from "./Backend.js"
 import type { ConnectionQueue } from "./ConnectionQueue.js"
 import type { Holds } from "./Holds.js"
+import type { Replays } from "./Replays.js"
 
 /** An open transaction that has tried to claim some keys. It ends with `commit` or `rollback`, whichever way they go. */
 export interface Session {
@@ -38,6 +39,7 @@ export interface Reserved {
 export interface Transactions {
   readonly holds: Holds
   readonly queue: ConnectionQueue
+  readonly replays: Replays
 }
 
 /** Required by the inbox and by `transaction: PostgresStorage.transaction`. Only `PostgresStorage.layer` provides it. */

@@ -1,6 +1,19 @@
-import { type Operation, Reply } from "../../storage/Backend.js"
+import { type Claim, type Operation, Reply } from "../../storage/Backend.js"
 
 type Cell = string | number | null
+
+// No real owner has this name.
+const reader = "?"
+
+/** A claim that takes nothing. It is answered with the key's record, or as locked if there is none. */
+export const readOf = (key: string): Claim => ({
+  _tag: "Claim",
+  key,
+  owner: reader,
+  holder: "",
+  fingerprint: undefined,
+  ttl: 0
+})
 
 /** The arguments of the `apply` function, a column for each field. */
 export const columnsOf = (operations: ReadonlyArray<Operation>): Array<Array<Cell>> => {
@@ -9,10 +22,10 @@ export const columnsOf = (operations: ReadonlyArray<Operation>): Array<Array<Cel
   // One statement cannot write a row twice, so a key's later operations only read.
   const seen = new Set<string>()
   for (const operation of operations) {
-    const isRepeat = seen.size === seen.add(operation.key).size
+    const onlyReads = operation.owner === reader || seen.size === seen.add(operation.key).size
     const isClaim = operation._tag === "Claim"
     const isConfirm = operation._tag === "Confirm"
-    kinds!.push(isRepeat ? "-" : isClaim ? "c" : isConfirm ? "p" : "r")
+    kinds!.push(onlyReads ? "-" : isClaim ? "c" : isConfirm ? "p" : "r")
     keys!.push(operation.key)
     owners!.push(operation.owner)
     fingerprints!.push(isClaim || isConfirm ? (operation.fingerprint ?? null) : null)
