@@ -100,7 +100,9 @@ BEGIN
 END $$;
 DROP TRIGGER IF EXISTS order_at_commit ON ${name};
 CREATE CONSTRAINT TRIGGER order_at_commit AFTER INSERT ON ${name} DEFERRABLE INITIALLY DEFERRED
-  FOR EACH ROW WHEN (NEW.head ->> 'orderingKey' IS NOT NULL) EXECUTE FUNCTION ${sibling("order")}();
+  FOR EACH ROW WHEN (NEW.key_hash IS NULL AND NEW.head ->> 'orderingKey' IS NOT NULL) EXECUTE FUNCTION ${sibling("order")}();
+-- Also under session_replication_role = replica. A restored or copied row has its key_hash, and keeps its place.
+ALTER TABLE ${name} ENABLE ALWAYS TRIGGER order_at_commit;
 
 -- The functions run in the application's transactions, which may have any search_path.
 DO $$ DECLARE

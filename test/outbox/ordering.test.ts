@@ -86,6 +86,42 @@ describe("transactions", () => {
       })
     ))
 
+  const keyed = ["a/1", "a/2", "a/3"]
+
+  it.each([
+    [
+      "enqueued with triggers off",
+      () => transaction(Effect.zipRight(query("SET LOCAL session_replication_role = replica"), enqueue(...keyed)))
+    ],
+    [
+      "loaded from a dump of the data alone",
+      (table: string) =>
+        Effect.zipRight(
+          send(...keyed),
+          query(
+            `CREATE TABLE ${table}_dump AS TABLE ${table}; TRUNCATE ${table}; INSERT INTO ${table} TABLE ${table}_dump`
+          )
+        )
+    ]
+  ])("keeps the order of messages that were %s", (_, fill) =>
+    withOutbox(url, (table) =>
+      Effect.gen(function* () {
+        yield* fill(table)
+        yield* send("other")
+        let broken = true
+        const broker = makeBroker(({ id }) => (id === "a/1" && broken ? refuse() : Effect.void))
+        yield* startRelay(broker.layer, { ...quick, maxAttempts: 1, batchSize: 1 })
+        yield* until("the last is confirmed", () => broker.confirmed.includes("other"))
+        yield* eventually(Effect.map(Outbox.backlog, ({ parked }) => parked === 1))
+        expect(broker.offered).toEqual(["a/1", "other"])
+        broken = false
+        yield* Outbox.redrive("all")
+        yield* backlogIs(0)
+        expect(broker.confirmed).toEqual(["other", ...keyed])
+      })
+    )
+  )
+
   it("follows the order of a row's versions, with many writers, three relays and a failing broker", () =>
     withOutbox(url, (table) =>
       Effect.gen(function* () {

@@ -65,7 +65,9 @@ BEGIN
 END $$;
 DROP TRIGGER IF EXISTS order_at_commit ON "outbox_v1";
 CREATE CONSTRAINT TRIGGER order_at_commit AFTER INSERT ON "outbox_v1" DEFERRABLE INITIALLY DEFERRED
-  FOR EACH ROW WHEN (NEW.head ->> 'orderingKey' IS NOT NULL) EXECUTE FUNCTION "outbox_v1_order"();
+  FOR EACH ROW WHEN (NEW.key_hash IS NULL AND NEW.head ->> 'orderingKey' IS NOT NULL) EXECUTE FUNCTION "outbox_v1_order"();
+-- Also under session_replication_role = replica. A restored or copied row has its key_hash, and keeps its place.
+ALTER TABLE "outbox_v1" ENABLE ALWAYS TRIGGER order_at_commit;
 
 -- The functions run in the application's transactions, which may have any search_path.
 DO $$ DECLARE
@@ -77,7 +79,6 @@ END $$;
 COMMENT ON TABLE "outbox_v1" IS 'effect-idempotency schema 1';
 
 -- As in a dump, the rows keep their order.
-ALTER TABLE outbox_v1 DISABLE TRIGGER order_at_commit;
 INSERT INTO outbox_v1 (seq, enqueued_at, due_at, failures, refusals, key_hash, previous, head, payload, last_error) VALUES
 (5, '2027-01-02 08:30:26.454874+00', '2027-01-02 08:30:26.732882+00', 6, 0, NULL, NULL, '{"id":"retrying","topic":"t","traceparent":"00-bd02604349cfe68872a5464e18b968d9-ffa945baead1c035-01"}', '"retrying"', 'broker down'),
 (6, '2027-01-02 08:30:26.454874+00', 'infinity', 1, 1, 3591986179850072241, 0, '{"id":"a/1","topic":"t","orderingKey":"a","traceparent":"00-bd02604349cfe68872a5464e18b968d9-ffa945baead1c035-01"}', '"a/1"', 'no route'),
@@ -87,5 +88,4 @@ INSERT INTO outbox_v1 (seq, enqueued_at, due_at, failures, refusals, key_hash, p
 (11, '2027-01-02 08:30:26.745738+00', '-infinity', 0, 0, NULL, NULL, '{"id":"01a2d585-83b6-74c4-a918-747d33629e9d","topic":"t","traceparent":"00-dd00b140ef6002318988934f1e4bc8d5-c0a127a5c651fbcd-01"}', 'null', NULL),
 (12, '2027-01-02 08:30:26.745738+00', '-infinity', 0, 0, -8908885447871776185, 0, '{"id":"01a2d585-83b5-7190-af97-dcc13529d50f","topic":"orders","source":"shop","orderingKey":"注文-1","correlationId":"c-1","causationId":"m-0","traceparent":"00-dd00b140ef6002318988934f1e4bc8d5-c0a127a5c651fbcd-01"}', E'{"text":"it''s \\u0000 \\ud800 🙂","n":1e+308,"list":[null]}', NULL),
 (14, '2027-01-02 08:30:26.75146+00', '-infinity', 0, 0, -1633062336851484768, 0, '{"id":"b/1","topic":"t","orderingKey":"b","traceparent":"00-d45f6c07ff1f5324ea5b639e5bc482cf-7eb9ff65591af45e-01"}', '"b/1"', NULL);
-ALTER TABLE outbox_v1 ENABLE TRIGGER order_at_commit;
 SELECT setval('outbox_v1_seq_seq', 14);
