@@ -63,11 +63,13 @@ export const layer = (options: Options = {}): Layer.Layer<Storage.Storage | Post
         Effect.forkScoped
       )
       const storage = yield* Storage.make(makeBackend(own, table), options)
+      const replays = new Replays(storage.holds, readOf)
+      yield* Effect.addFinalizer(() => Effect.sync(() => replays.close()))
       return Context.make(Storage.Storage, storage).pipe(
         Context.add(PostgresStorage, {
           holds: storage.holds,
           queue: new ConnectionQueue(storage.holds, makeReserve(shared, located)),
-          replays: new Replays((key) => storage.holds.batcher.send(readOf(key)))
+          replays
         })
       )
     }).pipe(

@@ -5,7 +5,7 @@ import { awaitClaim } from "./awaitClaim.js"
 import type { Claim, Confirm, Operation, Reply } from "./Backend.js"
 import { Request } from "./Batcher.js"
 import { describe, layerClosed, storageError } from "./failure.js"
-import { type Claimant, type Found, heldUnseen, Hold } from "./Hold.js"
+import { type Claimant, type Found, heldUnseen, Hold, measured } from "./Hold.js"
 import { newOwner } from "./owner.js"
 import type { Holds } from "./Holds.js"
 
@@ -89,12 +89,6 @@ const onClaimReply = (
 }
 
 const mayHaveLanded = (reply: Reply): boolean => reply._tag === "Accepted" || reply._tag === "Failed"
-
-const measured = (claimant: Claimant, reply: Reply, latency: number): Reply => {
-  claimant.metrics.storageLatency(latency)
-  if (reply._tag === "Failed") claimant.metrics.storageErrors(1)
-  return reply
-}
 
 const releaseLater = (holds: Holds, { key, owner, ttl }: Claim): void => {
   if (holds.retries.size >= maxPendingReleases) return

@@ -19,6 +19,13 @@ export interface Claimant {
   readonly restore: <A, E>(effect: Effect.Effect<A, E>) => Effect.Effect<A, E>
 }
 
+/** Counts an answer from storage in the call's metrics. */
+export const measured = <A extends { readonly _tag: string }>(claimant: Claimant, answer: A, latency: number): A => {
+  claimant.metrics.storageLatency(latency)
+  if (answer._tag === "Failed") claimant.metrics.storageErrors(1)
+  return answer
+}
+
 /** What stands in a claim's way. */
 export type Found = Held | Processed | Unreadable
 

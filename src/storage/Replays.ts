@@ -1,12 +1,16 @@
 import * as Effect from "effect/Effect"
-import * as Exit from "effect/Exit"
-import type { Processed, Reply } from "./Backend.js"
+import type { Claim, Processed, Reply } from "./Backend.js"
 import { Request } from "./Batcher.js"
-import type { Claimant } from "./Hold.js"
+import { Deadlines, Pending } from "./Deadlines.js"
+import { type Claimant, measured } from "./Hold.js"
+import type { Holds } from "./Holds.js"
 
 // One stray duplicate starts no reads, and a few first runs end them.
 const leadToRead = 2
 const maxLead = 8
+// In parts of the Layer's timeout. A read is only a short cut, so it is soon given up, and then left alone for a while.
+const patience = 0.1
+const pauseAfterFailure = 10
 
 /**
  * Spares duplicates their transactions. They come in runs, as after a crash or a rewind, and a committed marker can be
@@ -14,15 +18,20 @@ const maxLead = 8
  * duplicates are in the lead.
  */
 export class Replays {
-  readonly #read: (key: string) => Reply | Request
+  readonly #holds: Holds
+  readonly #readOf: (key: string) => Claim
+  readonly #deadlines: Deadlines
   #lead = 0
+  #pausedUntil = -Infinity
 
-  constructor(read: (key: string) => Reply | Request) {
-    this.#read = read
+  constructor(holds: Holds, readOf: (key: string) => Claim) {
+    this.#holds = holds
+    this.#readOf = readOf
+    this.#deadlines = new Deadlines(holds.background, holds.deadlines.timeout * patience)
   }
 
   get areLikely(): boolean {
-    return this.#lead >= leadToRead
+    return this.#lead >= leadToRead && this.#holds.background.now() >= this.#pausedUntil
   }
 
   /** Takes note of whether a claim met a processed key. */
@@ -32,14 +41,29 @@ export class Replays {
 
   /** The key's record, if it is processed. Anything else, a failure too, is for the transaction to find out. */
   find(claimant: Claimant, key: string): Effect.Effect<Processed | undefined> {
-    const asked = this.#read(key)
-    const answer = asked instanceof Request ? claimant.restore(asked.await()) : Exit.succeed(asked)
-    return Effect.map(answer, (reply) => {
-      if (asked instanceof Request) claimant.metrics.storageLatency(asked.latency)
-      if (reply._tag === "Failed") this.#lead = 0
+    const { background, deadlines } = this.#holds
+    const pending = this.#read(key)
+    return Effect.map(claimant.restore(pending.await()), (reply) => {
+      measured(claimant, reply, pending.latency)
+      if (reply._tag === "Failed") this.#pausedUntil = background.now() + deadlines.timeout * pauseAfterFailure
       if (reply._tag !== "Processed") return undefined
       this.note(true)
       return reply
     })
+  }
+
+  close(): void {
+    this.#deadlines.close()
+  }
+
+  #read(key: string): Pending<Reply> {
+    const { background, batcher } = this.#holds
+    const pending = new Pending<Reply>(background.now())
+    this.#deadlines.watch(pending)
+    const answer = (reply: Reply): void => this.#deadlines.answer(pending, reply, background.now())
+    const asked = batcher.send(this.#readOf(key))
+    if (asked instanceof Request) asked.listen(answer)
+    else answer(asked)
+    return pending
   }
 }

@@ -4,9 +4,8 @@ import * as Exit from "effect/Exit"
 import type { StorageError } from "../Errors.js"
 import { awaitClaim } from "./awaitClaim.js"
 import { type Claim, type Failed, Reply } from "./Backend.js"
-import type { Pending } from "./Deadlines.js"
 import { layerClosed, storageError } from "./failure.js"
-import { type Claimant, type Found, heldUnseen, Hold } from "./Hold.js"
+import { type Claimant, type Found, heldUnseen, Hold, measured } from "./Hold.js"
 import { newOwner } from "./owner.js"
 import type { Session, Transactions } from "./Transactions.js"
 
@@ -59,7 +58,7 @@ export const begin = (
     if (session._tag === "Session") holds.deadlines.start(Effect.as(session.rollback, Reply.accepted))
   }
   const begun = awaitClaim(claimant, pending, undo, (session) => {
-    measure(claimant, pending)
+    measured(claimant, session, pending.latency)
     if (holds.refuses(claimant)) {
       undo(session)
       return Exit.fail(storageError("claim", firstKey, layerClosed))
@@ -71,11 +70,6 @@ export const begin = (
     queue.leave(pending)
     return Effect.failCause(cause)
   })
-}
-
-const measure = <A extends { readonly _tag: string }>(claimant: Claimant, pending: Pending<A>): void => {
-  claimant.metrics.storageLatency(pending.latency)
-  if (pending.answer?._tag === "Failed") claimant.metrics.storageErrors(1)
 }
 
 const inTheWay = (reply: Reply): Found | undefined => {
@@ -137,7 +131,7 @@ export class TransactionHold extends Hold {
     this.running = false
     const pending = this.holds.deadlines.start(Effect.as(statement, Reply.accepted))
     return Effect.map(pending.await(), (reply) => {
-      measure(this.claimant, pending)
+      measured(this.claimant, reply, pending.latency)
       this.holds.remove(this)
       return reply
     })

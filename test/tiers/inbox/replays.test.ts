@@ -85,6 +85,27 @@ describe("in a run of duplicates", () => {
       yield* runOfDuplicates(world)
       expect(yield* deliver(world, "new")).toBe("result of new")
       expect(yield* world.entries).toEqual(["again", "new"])
+      expect(yield* world.counted("storage_errors")).toBe(1)
     })
+  )
+
+  it(
+    "a read that hangs is given up well within the timeout, and not tried again at once",
+    scenario(
+      function* (world) {
+        yield* runOfDuplicates(world)
+        yield* world.observe(`DROP FUNCTION ${world.name}_apply;
+          CREATE FUNCTION ${world.name}_apply("char"[], text[], text[], text[], text[], float8[]) RETURNS text[]
+          LANGUAGE sql AS 'SELECT NULL::text[] FROM pg_sleep(60)'`)
+        yield* Effect.timeout(runOfDuplicates(world), "19 seconds")
+        expect(yield* world.counted("storage_errors")).toBe(1)
+        const hung = yield* world.observe(
+          "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE application_name = $1 AND wait_event = 'PgSleep'",
+          world.name
+        )
+        expect(hung).toHaveLength(1)
+      },
+      { timeout: "20 seconds" }
+    )
   )
 })
