@@ -68,6 +68,7 @@ const isFree = (busyKeys: string): string =>
 
 // `span` bounds the work of one claim, and is read only as far as `ready` needs. Retries get half a batch at most.
 // A key is `blocked` if it may have an earlier row than those found, and is then read from its head.
+// `crossed` has a LIMIT because a filter on `seq` alone would read the rest of `span`.
 const scan = (table: Table, size: number, { after, frontier, skip }: Scan): string => `
   due AS MATERIALIZED (
     SELECT seq, key_hash, previous, octet_length(payload) AS bytes FROM ${table.name}

@@ -86,7 +86,7 @@ it.each([
   const relayed = Effect.zipRight(drain(table, messages.length, 100), lookUps)
   const [{ idx_scan }] = await withOutbox(postgres.url, () => relayed, { table })
   // Enqueueing makes one for each message.
-  expect(Number(idx_scan) / messages.length).toBeGreaterThanOrEqual(1)
+  expect(Number(idx_scan) / messages.length).toBeGreaterThan(1)
   expect(Number(idx_scan) / messages.length).toBeLessThan(1.4)
 })
 
