@@ -80,7 +80,10 @@ const drain = (expected: number) =>
     const sql = yield* PgClient.PgClient
     yield* sql`ALTER TABLE idempotency_outbox RESET (autovacuum_enabled)`
     const started = performance.now()
-    yield* Effect.provide(Deferred.await(done), Layer.provide(Outbox.layerRelay(), [publisher, Outbox.layer()]))
+    yield* Effect.provide(
+      Deferred.await(done),
+      Layer.provide(Outbox.layerRelay(), [publisher, Outbox.layer({ source: "shop" })])
+    )
     const seconds = (performance.now() - started) / 1000
     const left =
       yield* sql`SELECT 1 FROM idempotency_outbox WHERE head ->> 'orderingKey' IS DISTINCT FROM 'stuck' LIMIT 1`

@@ -122,26 +122,26 @@ const toEnqueueError = (cause: unknown): NoTransaction | SqlError =>
  * @example
  * await db.transaction(async (tx) => {
  *   const execute: Outbox.Execute = ({ strings, values }) => tx.execute(sql(strings, ...values))
- *   await Effect.runPromise(Outbox.enqueueWith(execute, Order, { topic: "orders", payload: order }))
+ *   await Effect.runPromise(Outbox.enqueueWith(execute, Order, { topic: "orders", payload: order }, { source: "shop" }))
  * })
  */
 export function enqueueWith<A, I, R>(
   execute: Execute,
   schema: Schema.Schema<A, I, R>,
   messages: ReadonlyArray<Message<NoInfer<A>>>,
-  options?: EnqueueOptions
+  options: EnqueueOptions
 ): Effect.Effect<ReadonlyArray<Envelope<A>>, EnqueueError, R>
 export function enqueueWith<A, I, R>(
   execute: Execute,
   schema: Schema.Schema<A, I, R>,
   message: Message<NoInfer<A>>,
-  options?: EnqueueOptions
+  options: EnqueueOptions
 ): Effect.Effect<Envelope<A>, EnqueueError, R>
 export function enqueueWith<A, I, R>(
   execute: Execute,
   schema: Schema.Schema<A, I, R>,
   input: OneOrMany<Message<A>>,
-  options: EnqueueOptions = {}
+  options: EnqueueOptions
 ): Effect.Effect<OneOrMany<Envelope<A>>, EnqueueError, R> {
   return Effect.gen(function* () {
     const settings = settingsOf(options)

@@ -12,10 +12,13 @@ import { migrations, tableOf } from "./table.js"
 
 /** Where and how messages are enqueued. */
 export interface EnqueueOptions {
+  /**
+   * This service's name. A relay publishes only what was enqueued under its own source, so services can share a table.
+   * It is also the `source` of messages that name none. `null` leaves that field out, and counts as one more source.
+   */
+  readonly source: string | null
   /** `"name"` or `"schema.name"`. Default: `"idempotency_outbox"`. */
   readonly table?: string | undefined
-  /** The `source` of messages that name none: usually this service's name. Default: none. */
-  readonly source?: string | undefined
   /** The largest payload, as UTF-8 JSON. Keep it below your broker's limit. Default: 1,000,000. */
   readonly maxPayloadBytes?: number | undefined
 }
@@ -32,11 +35,18 @@ export interface Settings extends Encoding {
 }
 
 /** Checks the options, or throws an error that names the bad one. */
-export const settingsOf = (options: EnqueueOptions): Settings => ({
-  table: tableOf(options.table),
-  source: options.source === undefined ? undefined : checkText("source", options.source),
-  maxPayloadBytes: toCount("maxPayloadBytes", options.maxPayloadBytes ?? 1_000_000)
-})
+export const settingsOf = (options: EnqueueOptions | undefined): Settings => {
+  if (options?.source === undefined) {
+    throw new TypeError(
+      "source is required: give this service's name, which keeps its messages from other services' relays, or null"
+    )
+  }
+  return {
+    table: tableOf(options.table),
+    source: options.source === null ? undefined : checkText("source", options.source),
+    maxPayloadBytes: toCount("maxPayloadBytes", options.maxPayloadBytes ?? 1_000_000)
+  }
+}
 
 /** What this module's functions share. */
 export interface Service extends Settings {
@@ -49,7 +59,7 @@ export interface Service extends Settings {
 export class Outbox extends Context.Tag("effect-idempotency/Outbox")<Outbox, Service>() {}
 
 /** The outbox, for enqueueing and operating. It publishes nothing until some process also runs `layerRelay`. */
-export const layer = (options: Options = {}): Layer.Layer<Outbox, SqlError, PgClient> =>
+export const layer = (options: Options): Layer.Layer<Outbox, SqlError, PgClient> =>
   Layer.effect(
     Outbox,
     Effect.gen(function* () {

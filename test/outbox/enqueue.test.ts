@@ -161,7 +161,8 @@ describe("enqueue", () => {
   it.each([
     [{ table: "a;b" }, "table must be"],
     [{ maxPayloadBytes: 0 }, "maxPayloadBytes"],
-    [{ source: "" }, "source"]
+    [{ source: "" }, "source"],
+    [{ source: undefined }, "source is required"]
   ])("refuses the options %o", (options, reason) =>
     expect(withOutbox(url, () => Effect.void, options)).rejects.toThrow(reason)
   )
@@ -210,7 +211,7 @@ describe("the tables", () => {
 
   it("outlast a rollback of the transaction that the Layer was built in", async () => {
     const table = freshTable()
-    const build = Effect.provide(Effect.fail("undo"), Outbox.layer({ table }))
+    const build = Effect.provide(Effect.fail("undo"), Outbox.layer({ source: "shop", table }))
     await withOutbox(url, () => Effect.flip(transaction(build)))
     expect(await withOutbox(url, () => size, { table, migrate: false })).toBe(0)
   })
@@ -277,7 +278,12 @@ describe("enqueueWith", () => {
         const orders = pgTable(`${table}_orders`, { id: integer() })
         yield* query(`CREATE TABLE ${table}_orders (id int)`)
         const announce = (execute: Outbox.Execute, payload: number) =>
-          Outbox.enqueueWith(execute, Schema.Number, { topic: "it's $1", orderingKey: "k", payload }, { table })
+          Outbox.enqueueWith(
+            execute,
+            Schema.Number,
+            { topic: "it's $1", orderingKey: "k", payload },
+            { source: "shop", table }
+          )
         const place = (id: number, commit: boolean) =>
           db.transaction(async (tx) => {
             await tx.insert(orders).values({ id })
@@ -302,9 +308,11 @@ describe("enqueueWith", () => {
         const execute: Outbox.Execute = ({ text, values }) => connection.query(text, values)
         const messages = [1, 2].map((payload) => ({ topic: "t", payload }))
         yield* Effect.promise(() => connection.query("BEGIN"))
-        expect(yield* Outbox.enqueueWith(execute, Schema.Number, messages, { table })).toHaveLength(2)
+        expect(yield* Outbox.enqueueWith(execute, Schema.Number, messages, { source: "shop", table })).toHaveLength(2)
         yield* Effect.promise(() => connection.query("COMMIT; BEGIN"))
-        const error = yield* Effect.flip(Outbox.enqueueWith(execute, Schema.Number, messages, { table: "missing" }))
+        const error = yield* Effect.flip(
+          Outbox.enqueueWith(execute, Schema.Number, messages, { source: "shop", table: "missing" })
+        )
         expect(error).toMatchObject({ _tag: "SqlError", cause: { code: "42P01" } })
         expect(yield* size).toBe(2)
       })

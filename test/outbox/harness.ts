@@ -9,7 +9,7 @@ export const client = (url: string, config: PgClient.PgClientConfig = {}) =>
 
 export const freshTable = () => `outbox_${randomUUID().slice(0, 8)}`
 
-export interface Setup extends Outbox.Options {
+export interface Setup extends Partial<Outbox.Options> {
   readonly client?: PgClient.PgClientConfig
 }
 
@@ -20,7 +20,7 @@ export const withOutbox = <A, E>(
   setup: Setup = {}
 ) => {
   const table = setup.table ?? freshTable()
-  const layer = Layer.provideMerge(Outbox.layer({ ...setup, table }), client(url, setup.client))
+  const layer = Layer.provideMerge(Outbox.layer({ source: "shop", ...setup, table }), client(url, setup.client))
   const program = Effect.provide(Effect.scoped(body(table)), layer) as Effect.Effect<A, unknown>
   return Effect.runPromise(Logger.withMinimumLogLevel(program, LogLevel.None))
 }
@@ -77,7 +77,10 @@ export const startRemoteRelay = (
   publisher: Layer.Layer<Outbox.Publisher>,
   options: Outbox.RelayOptions
 ) => {
-  const outbox = Layer.provide(Outbox.layer({ table }), client(url, { applicationName: table, maxConnections: 1 }))
+  const outbox = Layer.provide(
+    Outbox.layer({ source: "shop", table }),
+    client(url, { applicationName: table, maxConnections: 1 })
+  )
   return startRelay(Layer.merge(publisher, Layer.orDie(outbox)), options)
 }
 

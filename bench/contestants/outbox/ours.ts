@@ -20,7 +20,7 @@ const oneByOne = (send: Send): Layer.Layer<Outbox.Publisher> =>
   Outbox.layerPublisher((message) => Effect.sync(() => send(message)))
 
 const open: Open = async (setting) => {
-  const runtime = ManagedRuntime.make(Layer.provideMerge(Outbox.layer(), await pgClientLayer(setting)))
+  const runtime = ManagedRuntime.make(Layer.provideMerge(Outbox.layer({ source: null }), await pgClientLayer(setting)))
   const { context } = await runtime.runtime()
   const sql = await runtime.runPromise(SqlClient)
   const publisher = setting.variant === "one-by-one" ? oneByOne : inBatches

@@ -33,7 +33,7 @@ export const queuesNoRetries = async (
 export const publisherContract = (broker: () => Broker, postgres: () => Server, { hasRoutes = true } = {}) => {
   const withOutbox = (body: (stage: Stage) => Promise<unknown>) => {
     const client = PgClient.layer({ url: Redacted.make(postgres().url), connectTimeout: "60 seconds" })
-    const outbox = Layer.provideMerge(Outbox.layer({ table: unique() }), client)
+    const outbox = Layer.provideMerge(Outbox.layer({ source: null, table: unique() }), client)
     return onStage(broker(), body, Layer.merge(outbox, MemoryStorage.layer()))
   }
 

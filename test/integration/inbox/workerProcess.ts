@@ -29,7 +29,10 @@ const deliver =
     ? Effect.flatMap(Inbox.batch(handle, { name })(messages(...ids)), Effect.all)
     : Effect.forEach(messages(...ids), single, { concurrency: "unbounded" })
 
-const layer = Layer.merge(PostgresStorage.layer({ table: name, ...patient }), Outbox.layer({ table: `${name}_out` }))
+const layer = Layer.merge(
+  PostgresStorage.layer({ table: name, ...patient }),
+  Outbox.layer({ source: null, table: `${name}_out` })
+)
 
 await say("ready").pipe(
   Effect.zipRight(Effect.promise(() => once(process.stdin, "data"))),

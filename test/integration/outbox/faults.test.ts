@@ -232,7 +232,7 @@ describe("waking", () => {
     withOutbox(postgres.url, (table) =>
       Effect.gen(function* () {
         const broker = makeBroker()
-        const outbox = Outbox.layer({ table: prefix + table })
+        const outbox = Outbox.layer({ source: "shop", table: prefix + table })
         const shared = yield* Layer.build(Layer.provide(outbox, client(postgres.url, { applicationName: table })))
         const start = Effect.provide(startRelay(broker.layer, {}), shared)
         const asleep = found(`SELECT FROM ${table}_asleep WHERE last_value = 1`)

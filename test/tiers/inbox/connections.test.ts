@@ -123,7 +123,7 @@ describe("the pool", () => {
     "is not reached by a fiber that outlives its handler, once another message has the connection",
     scenario(
       function* ({ entries, name, write }) {
-        const outbox = yield* Layer.build(Outbox.layer({ table: `${name}_out` }))
+        const outbox = yield* Layer.build(Outbox.layer({ source: "shop", table: `${name}_out` }))
         const late = makeGate()
         const enqueue = Effect.provide(Outbox.enqueue(Schema.String, { topic: "t", payload: "stray" }), outbox)
         let strays: Fiber.Fiber<Array<Exit.Exit<unknown, unknown>>> | undefined

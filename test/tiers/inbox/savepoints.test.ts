@@ -77,7 +77,7 @@ describe("concurrent savepoints", () => {
   it(
     "keep a sibling's outbox message",
     scenario(function* (world) {
-      const outbox = yield* Layer.build(Outbox.layer({ table: `${world.name}_out` }))
+      const outbox = yield* Layer.build(Outbox.layer({ source: "shop", table: `${world.name}_out` }))
       const enqueue = Effect.provide(Outbox.enqueue(Schema.String, { topic: "t", payload: "kept" }), outbox)
       yield* ways.inbox("k", inOrder(enqueue, duringRollback(world, enqueue)), { name: world.name })
       expect(yield* world.observe(`SELECT FROM ${world.name}_out`)).toHaveLength(2)
