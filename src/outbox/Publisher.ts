@@ -4,13 +4,19 @@ import * as Data from "effect/Data"
 import * as Effect from "effect/Effect"
 import type * as Exit from "effect/Exit"
 import * as Layer from "effect/Layer"
+import { isTagged } from "effect/Predicate"
 import type { Metadata } from "../Envelope.js"
 import { withoutTransaction } from "../internal/sqlContext.js"
 
 /** A message ready for a broker. */
 export interface Encoded extends Metadata {
-  /** The envelope's id: the same in every attempt, so give it to the broker as the message's id. */
+  /** The envelope's id. A message can be enqueued under it again, so a broker must not drop repeats by it. */
   readonly id: string
+  /**
+   * The id for a broker that drops repeats: the same in every attempt to send one outbox row, and different for every
+   * other row. It is at most 36 letters, digits and dashes. The relay always sets it.
+   */
+  readonly dedupeId?: string | undefined
   /** The queue, subject or routing key. */
   readonly topic: string
   /** The whole envelope as JSON text. Send it as it is: `Envelope.schema` decodes it. */
@@ -47,9 +53,13 @@ export interface Service {
 /** Where the outbox relay sends messages. Each broker subpath has a Layer for it; `layerPublisher` makes your own. */
 export class Publisher extends Context.Tag("effect-idempotency/Publisher")<Publisher, Service>() {}
 
+// By tag, because the Publisher and the relay may come from two installed copies of this package.
+const isOutcome = (error: unknown): error is Unsendable | Unavailable =>
+  error instanceof Error && (isTagged(error, "Unsendable") || isTagged(error, "Unavailable"))
+
 /** Reads any failure or defect as an outcome. Only an explicit `Unsendable` blames the message. */
 export const outcomeOfError = (error: unknown): Unsendable | Unavailable =>
-  error instanceof Unsendable || error instanceof Unavailable
+  isOutcome(error)
     ? error
     : new Unavailable({ message: error instanceof Error ? error.message : String(error), cause: error })
 

@@ -40,7 +40,7 @@ describe("enqueue", () => {
           expect(envelope).toMatchObject({ ...metadata, source: "shop", payload })
           expect(envelope.traceparent).toMatch(new RegExp(`^00-${span.traceId}-[0-9a-f]{16}-01$`))
           const [{ body, ...head }] = yield* relayed
-          expect({ ...head, payload }).toEqual(envelope)
+          expect({ ...head, payload }).toEqual({ ...envelope, dedupeId: expect.any(String) })
           expect(Schema.decodeSync(Schema.parseJson(Envelope.schema(Order)))(body)).toEqual(envelope)
         }),
       { source: "shop" }

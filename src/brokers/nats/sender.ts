@@ -1,10 +1,14 @@
 import { jetstream, JetStreamApiError, type JetStreamOptions } from "@nats-io/jetstream"
 import { headers, InvalidArgumentError } from "@nats-io/transport-node"
-import type { Encoded, Outcome } from "../../outbox/Publisher.js"
+import { type Encoded, type Outcome, Unavailable } from "../../outbox/Publisher.js"
 import { Lifeline, Reopening } from "../shared/promises.js"
 import { brokerId, envelopeMark, type Sender, unavailable, unsendable } from "../shared/publisher.js"
 import { type Connection, isSubject, link, typeHeader } from "./connection.js"
 import { isUnrouted, store } from "./store.js"
+
+// The stream's limits on a message's size and on its headers' size. Any other refusal, such as an account at its quota
+// or a sealed stream, would meet every message.
+const faultsOfMessage = new Set([10054, 10097])
 
 export const openSender = (connection: Connection, options: JetStreamOptions | undefined): Sender => {
   const current = new Reopening(async (lost) => {
@@ -23,10 +27,11 @@ export const openSender = (connection: Connection, options: JetStreamOptions | u
     const unrouted = new Map<string, Promise<boolean>>()
 
     const explain = async (topic: string, error: unknown): Promise<Outcome> => {
-      // Over the server's max_payload, or the stream's max_msg_size.
+      if (error instanceof Unavailable) return error
+      // Over the server's max_payload.
       if (error instanceof InvalidArgumentError) return unsendable(error.message)
       if (error instanceof JetStreamApiError)
-        return error.status === 400 ? unsendable(error.message) : unavailable(error)
+        return faultsOfMessage.has(error.code) ? unsendable(error.message) : unavailable(error)
       if (!unrouted.has(topic)) unrouted.set(topic, isUnrouted(js, topic))
       return (await unrouted.get(topic))
         ? unsendable(`No stream takes the subject ${JSON.stringify(topic)}`)

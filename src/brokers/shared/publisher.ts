@@ -21,9 +21,9 @@ export const unavailable = (error: unknown): Unavailable => new Unavailable({ me
 
 export const unsendable = (message: string): Unsendable => new Unsendable({ message })
 
-/** An id for a broker that drops repeats: `<id>@<source>`, escaped, since two sources may use one id. */
-export const brokerId = ({ id, source = "" }: Encoded): string =>
-  `${encodeURIComponent(id)}@${encodeURIComponent(source)}`
+/** An id for a broker that drops repeats: `<id>@<source>@<dedupeId>`, escaped. Only a relay's message has the last part. */
+export const brokerId = ({ dedupeId, id, source = "" }: Encoded): string =>
+  (dedupeId === undefined ? [id, source] : [id, source, dedupeId]).map(encodeURIComponent).join("@")
 
 /** The message's id in a `brokerId`. */
 export const idWithin = (text: string): string | undefined => {

@@ -1,4 +1,4 @@
-import { AckPolicy, type ConsumerConfig, jetstream, jetstreamManager } from "@nats-io/jetstream"
+import { AckPolicy, type ConsumerConfig, jetstream, jetstreamManager, type StreamConfig } from "@nats-io/jetstream"
 import { connect as connectNats, headers } from "@nats-io/transport-node"
 import { type ConfirmChannel, connect as connectAmqp, type GetMessage } from "amqplib"
 import { Queue } from "bullmq"
@@ -13,7 +13,7 @@ export interface Broker {
   readonly server: Server
   /** Makes a queue with the broker's default settings. Its name is its topic. */
   readonly declare: (queue?: string) => Promise<string>
-  /** Sends a plain message. */
+  /** Sends a plain message: a Buffer as it is, and anything else as JSON. */
   readonly send: (queue: string, body: unknown, more?: { id?: string; traceparent?: string }) => Promise<unknown>
   /** Messages that are neither acked nor dead. RabbitMQ knows only once no consumer is left. */
   readonly pending: (queue: string) => Promise<number>
@@ -40,11 +40,17 @@ export const bullMq = async () => {
     name: "bullmq",
     server,
     declare: async (queue = unique()) => queue,
-    send: (queue, body, { id, traceparent } = {}) =>
-      queueOf(queue).add("job", body, {
+    send: async (queue, body, { id, traceparent } = {}) => {
+      const options = {
         ...(id && { jobId: id }),
         ...(traceparent && { telemetry: { metadata: JSON.stringify({ traceparent }) } })
-      }),
+      }
+      if (!Buffer.isBuffer(body)) return queueOf(queue).add("job", body, options)
+      // JSON that only a producer in another language could write.
+      const job = await queueOf(queue).add("job", null, { ...options, delay: 3_600_000 })
+      await connection.hset(queueOf(queue).toKey(job.id!), "data", body)
+      return job.promote()
+    },
     pending: (queue) => queueOf(queue).getJobCountByTypes("waiting", "active", "delayed"),
     deadLetters: async (queue) =>
       (await queueOf(queue).getFailed()).map((job) => ({ body: JSON.stringify(job.data), reason: job.failedReason! })),
@@ -53,16 +59,16 @@ export const bullMq = async () => {
   return { ...broker, connection, queueOf }
 }
 
-export const nats = async () => {
-  const server = await startNats()
+export const nats = async (config?: string) => {
+  const server = await startNats(config)
   const connection = await connectNats({ servers: server.url, maxReconnectAttempts: -1, reconnectTimeWait: 100 })
   const js = jetstream(connection, { timeout: 60_000 })
   const manager = await jetstreamManager(connection, { timeout: 60_000 })
   const addConsumer = (stream: string, config: Partial<ConsumerConfig> = {}) =>
     manager.consumers.add(stream, { durable_name: "c", ack_policy: AckPolicy.Explicit, ...config })
-  const declare = async (queue = unique(), config?: Partial<ConsumerConfig>) => {
-    await manager.streams.add({ name: queue, subjects: [queue, `${queue}.>`] })
-    await addConsumer(queue, config)
+  const declare = async (queue = unique(), consumer?: Partial<ConsumerConfig>, stream?: Partial<StreamConfig>) => {
+    await manager.streams.add({ ...stream, name: queue, subjects: [queue, `${queue}.>`] })
+    await addConsumer(queue, consumer)
     return queue
   }
   const stored = async (stream: string) => {

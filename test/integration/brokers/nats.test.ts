@@ -1,4 +1,4 @@
-import { AckPolicy } from "@nats-io/jetstream"
+import { AckPolicy, StorageType } from "@nats-io/jetstream"
 import { connect, headers, nanos } from "@nats-io/transport-node"
 import { Duration, Effect, Schema } from "effect"
 import { InFlight } from "effect-idempotency"
@@ -7,12 +7,12 @@ import { describe, it } from "vitest"
 import { unique } from "../../support/storages.js"
 import { nats } from "./brokers.js"
 import { consumerContract } from "./consumerContract.js"
-import { counted, encoded, onStage, quick, until } from "./harness.js"
+import { counted, encoded, onStage, quick, type Stage, until } from "./harness.js"
 import { publisherContract, queuesNoRetries } from "./publisherContract.js"
 import { survivesRestart } from "./restart.js"
 import { shareServers } from "./servers.js"
 
-const { broker, postgres } = shareServers(nats)
+const { broker, postgres } = shareServers(() => nats())
 
 consumerContract(broker, postgres)
 publisherContract(broker, postgres)
@@ -136,6 +136,61 @@ describe.concurrent("JetStream", () => {
       expect(await broker().stored(stream)).toHaveLength(2)
     }))
 
+  it("drops a repeat of one outbox row, but not another row with its id", ({ expect }) =>
+    onStage(broker(), async ({ publisher }) => {
+      const stream = await broker().declare()
+      await (
+        await publisher()
+      )(...["1-a", "1-a", "2-a"].map((dedupeId) => ({ ...encoded(stream, "m"), dedupeId })))
+      expect(await broker().stored(stream)).toHaveLength(2)
+    }))
+
+  /** Stands in for a replicated stream that remembers the ids of messages which it refused. */
+  const forgetfulStream = async (subject: string) => {
+    const stream = { isFull: true, stored: [] as Array<string> }
+    broker().connection.subscribe(subject, {
+      callback: (_, message) => {
+        const duplicate = stream.isFull || message.headers!.has("Nats-Msg-Id")
+        const seq = duplicate ? 0 : stream.stored.push(message.string())
+        message.respond(JSON.stringify({ stream: "S", seq, duplicate }))
+      }
+    })
+    await broker().connection.flush()
+    return stream
+  }
+
+  it("takes sequence 0 for no confirmation, and gets the message through once there is room", ({ expect }) =>
+    onStage(broker(), async ({ publisher }) => {
+      const [message, publish] = [encoded(unique(), "m"), await publisher()]
+      const stream = await forgetfulStream(message.topic)
+      expect(await publish(message)).toMatchObject([{ _tag: "Unavailable" }])
+      stream.isFull = false
+      expect([await publish(message), stream.stored]).toEqual([["confirmed"], [message.body]])
+    }))
+
+  it("keeps a message whose dead letter is answered with sequence 0, until it is stored", ({ expect }) =>
+    onStage(broker(), async ({ consume, logs }) => {
+      const [source, deadLetters] = [await broker().declare(), unique()]
+      const morgue = await forgetfulStream(deadLetters)
+      await broker().send(source, 1)
+      const worker = await consume(source, () => Effect.fail("no"), { attempts: 1, deadLetters })
+      await worker.ran(1)
+      await until(
+        "it is held or gone",
+        async () => logs.join().includes("sequence 0") || (await broker().pending(source)) === 0
+      )
+      morgue.isFull = false
+      await worker.finish()
+      expect(morgue.stored).toEqual(["1"])
+    }))
+
+  it("blames no message for a sealed stream", ({ expect }) =>
+    onStage(broker(), async ({ publisher }) => {
+      const stream = await broker().declare()
+      await broker().manager.streams.update(stream, { sealed: true } as never)
+      expect(await (await publisher())(encoded(stream, "m"))).toMatchObject([{ _tag: "Unavailable" }])
+    }))
+
   // The client's own timeout ends a publish, but leaves its bytes in the socket's buffer.
   it.for([5000, 20])(
     "queues no retries on a connection of the caller's, with a timeout of %i ms",
@@ -165,6 +220,58 @@ describe.concurrent("JetStream", () => {
         encoded(stream, "fine")
       )
       expect(outcomes).toMatchObject([...Array.from({ length: 4 }, () => ({ _tag: "Unsendable" })), "confirmed"])
+    }))
+})
+
+describe.concurrent("a JetStream account with limits", () => {
+  const inAccount = async (
+    limits: string,
+    body: (account: Awaited<ReturnType<typeof nats>>, stage: Stage) => Promise<unknown>
+  ) => {
+    const account = await nats(
+      `accounts { A { jetstream { ${limits} }, users: [{ user: a, password: a }] } }\nno_auth_user: a`
+    )
+    await onStage(account, (stage) => body(account, stage)).finally(account.stop)
+  }
+
+  it("is an outage at its quota, and takes the message once there is room", ({ expect }) =>
+    inAccount("max_file: 64KB", async (account, { publisher }) => {
+      const [stream, publish] = [await account.declare(), await publisher()]
+      const send = async (n: number) => (await publish(encoded(stream, `m-${n}`, "x".repeat(20_000))))[0]
+      const outcomes = []
+      for (let n = 0; n < 6; n++) outcomes.push(await send(n))
+      expect(outcomes.at(-1)).toMatchObject({ _tag: "Unavailable", message: expect.stringContaining("limits") })
+      await account.manager.streams.purge(stream)
+      expect(await send(6)).toBe("confirmed")
+    }))
+
+  it.for([
+    ["max_file: 1GB, max_bytes_required: true", StorageType.File],
+    ["max_file: 1300KB, max_bytes_required: true", StorageType.File],
+    ["max_file: 0, max_mem: 3MB, max_bytes_required: true", StorageType.Memory]
+  ] as const)("stores dead letters with %s", ([limits, storage], { expect }) =>
+    inAccount(limits, async (account, { consume, logs }) => {
+      const stream = await account.declare(undefined, undefined, { storage, max_bytes: 2 ** 20 })
+      for (const n of [1, 2, 3]) await account.send(stream, n)
+      await consume(stream, () => Effect.fail("no"), { attempts: 1 })
+      const isHeld = () => logs.join().includes("could not be stored")
+      await until("they are stored or held", async () => isHeld() || (await account.deadLetters(stream)).length === 3)
+      expect((await account.deadLetters(stream)).map(({ body }) => body).sort()).toEqual(["1", "2", "3"])
+    })
+  )
+
+  it("keeps old dead letters when their stream is full, and holds the new one", ({ expect }) =>
+    inAccount("max_file: 1GB, max_bytes_required: true", async (account, { consume, logs }) => {
+      const stream = await account.declare(undefined, undefined, { max_bytes: 2 ** 16 })
+      await consume(stream, () => Effect.fail("no"), { attempts: 1 })
+      const isHeld = () => logs.join().includes("could not be stored")
+      const letters = async () => (await account.deadLetters(stream)).map(({ body }) => body[1])
+      for (const letter of ["a", "b"]) {
+        await account.send(stream, letter.repeat(40_000))
+        await until("it is stored or held", async () => isHeld() || (await letters()).includes(letter))
+      }
+      expect(await letters()).toEqual(["a"])
+      expect(await account.pending(stream)).toBe(1)
     }))
 })
 

@@ -1,5 +1,5 @@
 import { PgClient } from "@effect/sql-pg"
-import { Layer, Redacted, Schema } from "effect"
+import { Effect, Layer, Redacted, Schema } from "effect"
 import * as MemoryStorage from "effect-idempotency/memory"
 import * as Outbox from "effect-idempotency/outbox"
 import { describe, expect as expectThat, it } from "vitest"
@@ -87,6 +87,23 @@ export const publisherContract = (broker: () => Broker, postgres: () => Server, 
         await backlogIs(stage, 0)
         expect(worker.runs.map(({ id }) => id).sort()).toEqual([...ids, "a"].sort())
         expect(worker.runs.every(({ id, payload }) => id === payload)).toBe(true)
+      }))
+
+    it("delivers a dead-lettered message that is enqueued again under its id", ({ expect }) =>
+      withOutbox(async (stage) => {
+        const queue = await broker().declare()
+        await relay(stage)
+        const script = [Effect.fail("no")]
+        const worker = await stage.consume(queue, () => script.shift() ?? Effect.void, { attempts: 1 })
+        await enqueue(stage, queue, ["m"])
+        await stage.dead(queue)
+        for (const id of ["m", "last"]) {
+          await backlogIs(stage, 0)
+          await enqueue(stage, queue, [id])
+        }
+        await until("the last has arrived", () => worker.payloads().includes("last"))
+        await worker.finish()
+        expect(worker.payloads().sort()).toEqual(["last", "m", "m"])
       }))
 
     it("marks nothing sent and parks nothing while the link is cut mid-publish", ({ expect }) =>
