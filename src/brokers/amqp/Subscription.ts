@@ -53,6 +53,8 @@ export class Subscription {
   readonly #copier: Copier
   readonly #unsettled = new Set<Promise<void>>()
   #window: Window = { tag: undefined, aside: 0 }
+  /** A newer window that has had no message yet. */
+  #spare: Window | undefined
   #aside = 0
   #lastAck = -Infinity
   #isLost = false
@@ -75,12 +77,12 @@ export class Subscription {
 
   async start(): Promise<void> {
     await this.#channel.prefetch(Math.min(2 * this.#runner.concurrency, 65_535))
-    await this.#openWindow()
+    await this.#open(this.#window)
   }
 
   /** Asks for no more messages. */
   stop(): void {
-    if (this.#window.tag !== undefined) this.#channel.cancel(this.#window.tag).catch(() => {})
+    for (const window of [this.#spare, this.#window]) this.#cancel(window)
   }
 
   /** Waits until every message is settled. Closing the channel before its connection lets the last acks out. */
@@ -90,26 +92,34 @@ export class Subscription {
     await this.#channel.close()
   }
 
-  async #openWindow(): Promise<void> {
-    const previous = this.#window
-    const window: Window = (this.#window = { tag: undefined, aside: 0 })
+  async #open(window: Window): Promise<void> {
     const receive = (message: ConsumeMessage | null): void => {
       if (message === null) return this.#end()
+      if (window === this.#spare) {
+        this.#cancel(this.#window)
+        this.#window = window
+        this.#spare = undefined
+      }
       const settled: Promise<void> = this.#see(message, window).then(() => void this.#unsettled.delete(settled))
       this.#unsettled.add(settled)
     }
     window.tag = (await this.#channel.consume(this.#queue, receive)).consumerTag
     if (this.#runner.closing.aborted) this.stop()
-    if (previous.tag !== undefined) await this.#channel.cancel(previous.tag)
     this.#makeRoom()
   }
 
+  #cancel(window: Window | undefined): void {
+    if (window?.tag !== undefined) this.#channel.cancel(window.tag).catch(() => {})
+  }
+
   // Held messages would fill the prefetch, which cannot be raised. A new consumer starts with all of its own, and a
-  // cancelled one's messages stay with the channel.
+  // cancelled one's messages stay with the channel. The old one is cancelled only once the new one gets a message: on a
+  // queue with a single active consumer it never does, and cancelling would hand the queue to another worker.
   #makeRoom(): void {
     const { aside, tag } = this.#window
     if (tag === undefined || aside < this.#runner.concurrency || this.#aside - aside >= maxAside) return
-    if (!this.#isLost && !this.#runner.closing.aborted) this.#openWindow().catch(this.#end)
+    if (this.#spare !== undefined || this.#isLost || this.#runner.closing.aborted) return
+    this.#open((this.#spare = { tag: undefined, aside: 0 })).catch(this.#end)
   }
 
   async #see(message: ConsumeMessage, window: Window): Promise<void> {
@@ -137,7 +147,9 @@ export class Subscription {
       stepAside: () => {
         if (!isAside) countAside(1)
         isAside = true
-      }
+      },
+      // While the spare window gets nothing, only an ack makes room.
+      isInTheWay: () => this.#spare !== undefined && window === this.#window && window.aside > this.#runner.concurrency
     }
     if (this.#needsCopy(message) && (await this.#isSwapped(exchange(history)))) return
     await seeThrough(this.#runner, held, history)

@@ -30,9 +30,11 @@ export const recall = (message: ConsumeMessage): History => {
   } = message
   const { "x-idempotency-exchange": exchange, "x-idempotency-routing-key": routingKey } = headers
   if (typeof exchange === "string" && typeof routingKey === "string") Object.assign(fields, { exchange, routingKey })
+  // A copy's time in the queue counts toward its wait. A clock that is behind cannot make the wait longer.
+  const untilDue = count(headers["x-idempotency-due"] ?? Number.MAX_SAFE_INTEGER) - Date.now()
   return {
     failures: count(headers["x-idempotency-failures"]),
-    wait: count(headers["x-idempotency-wait"]),
+    wait: Math.min(count(headers["x-idempotency-wait"]), count(untilDue)),
     lost: count(headers["x-idempotency-lost"]) + (returnsOf(message) || Number(fields.redelivered))
   }
 }
@@ -65,8 +67,12 @@ export class Copier {
 
   /** To the back of its queue. A requeue would count toward the delivery limit, and could not carry the history. */
   putBack(message: ConsumeMessage, { failures, lost, wait }: History): Promise<void> {
-    const history = { "x-idempotency-failures": failures, "x-idempotency-wait": wait, "x-idempotency-lost": lost }
-    const properties = copyOf(message, history)
+    const properties = copyOf(message, {
+      "x-idempotency-failures": failures,
+      "x-idempotency-wait": Math.ceil(wait),
+      "x-idempotency-due": Date.now() + Math.ceil(wait),
+      "x-idempotency-lost": lost
+    })
     return this.#send({ exchange: "", routingKey: this.#queue, content: message.content, properties })
   }
 
@@ -80,8 +86,9 @@ export class Copier {
       await this.#send(letter)
     } catch (error) {
       if (this.#deadLetters !== undefined || !(error instanceof Unsendable)) throw error
-      // Looking at a dead letter and requeueing it must not count toward a delivery limit that would drop it.
-      const settings = { "x-queue-type": "quorum", "x-delivery-limit": 2 ** 31 - 1 }
+      // Looking at a dead letter and requeueing it must not count toward a delivery limit that would drop it, and a
+      // policy that limits the length must not drop the oldest.
+      const settings = { "x-queue-type": "quorum", "x-delivery-limit": 2 ** 31 - 1, "x-overflow": "reject-publish" }
       await this.#outlet.declareQueue(routingKey, { durable: true, arguments: settings })
       await this.#send(letter)
     }

@@ -21,9 +21,13 @@ export interface Held {
   readonly giveBack: (progress: Progress | undefined) => Promise<void>
   /** Swaps it for a fresh copy, on a broker that lets no message be held for long. */
   readonly exchange?: (progress: Progress) => Promise<void>
+  /** Whether later messages cannot be delivered until this one is exchanged. */
+  readonly isInTheWay?: () => boolean
 }
 
 const longestHold = 30_000
+// An exchanged message comes straight back if its queue is short. This pause keeps it from spinning.
+const shortestHold = 50
 const deadLetterRetry = 5000
 
 /**
@@ -39,21 +43,24 @@ export const seeThrough = async (runner: Runner, held: Held, from: Progress): Pr
       () => true,
       (error: unknown) => (runner.warn(what, error), false)
     )
+  const isExchanged = async (): Promise<boolean> =>
+    held.exchange !== undefined && succeeds("A held message could not be put back", held.exchange({ failures, wait }))
 
   while (held.delivery.isLost?.() !== true) {
     if (runner.closing.aborted) {
       const progress = heldSince === undefined ? undefined : { failures, wait: 0 }
       return void (await succeeds("A message could not be handed back", held.giveBack(progress)))
     }
-    if (held.exchange !== undefined && heldSince !== undefined && performance.now() - heldSince >= longestHold) {
-      if (await succeeds("A held message could not be put back", held.exchange({ failures, wait }))) return
+    if (heldSince !== undefined && performance.now() - heldSince >= longestHold) {
+      if (await isExchanged()) return
       heldSince = performance.now()
     } else if (wait > 0) {
-      const step = Math.min(wait, longestHold)
       heldSince ??= performance.now()
       held.stepAside()
+      const step = Math.min(wait, held.isInTheWay?.() === true ? shortestHold : longestHold)
       await runner.pause(step)
       wait -= step
+      if (wait > 0 && held.isInTheWay?.() === true && (await isExchanged())) return
     } else {
       if (verdict?._tag !== "DeadLetter") verdict = await runner.handle(held.delivery, failures)
       if (held.delivery.isLost?.() === true) return

@@ -8,6 +8,7 @@ import { afterAll, beforeAll, describe, it, vi } from "vitest"
 import { unique } from "../../support/storages.js"
 import { quorum, rabbitMq } from "./brokers.js"
 import { consumerContract } from "./consumerContract.js"
+import type { Handler } from "./consumers.js"
 import { counted, encoded, onStage, until } from "./harness.js"
 import { publisherContract } from "./publisherContract.js"
 import { survivesRestart } from "./restart.js"
@@ -83,6 +84,63 @@ describe.concurrent("RabbitMQ", () => {
       await worker.close()
       await until("the failing ones are back", async () => (await broker().pending(queue)) === 40)
       expect(worker.payloads()).toEqual(Array.from({ length: 41 }, (_, n) => n))
+    }))
+
+  it.for([quorum, {}])(
+    "stays the single active consumer, and lets messages pass more failing ones than its prefetch holds: %o",
+    (settings, { expect }) =>
+      onStage(broker(), async ({ consume, publisher }) => {
+        const queue = await broker().declare(undefined, { ...settings, "x-single-active-consumer": true })
+        const handler: Handler = ({ payload }) => (Number(payload) < 10 ? Effect.fail("no") : Effect.void)
+        const options = { concurrency: 1, minBackoff: "1 hour" }
+        const [active, standby] = [await consume(queue, handler, options), await consume(queue, handler, options)]
+        const numbers = Array.from({ length: 20 }, (_, n) => n)
+        await (
+          await publisher()
+        )(...numbers.map((n) => encoded(queue, `m-${n}`, n)))
+        await until("each has run", () => active.runs.length >= numbers.length || standby.runs.length > 0)
+        expect([active.payloads(), standby.payloads()]).toEqual([numbers, []])
+
+        await active.close()
+        await broker().send(queue, 20)
+        await standby.ran(1)
+        await standby.close()
+        await until("the failing ones are back", async () => (await broker().pending(queue)) === 10)
+        expect(standby.payloads()).toContain(20)
+      })
+  )
+
+  it("retries every failed message in the one active consumer, though most wait in the queue", ({ expect }) =>
+    onStage(broker(), async ({ consume, publisher }) => {
+      const queue = await broker().declare(undefined, { "x-single-active-consumer": true })
+      const seen = new Set<unknown>()
+      const handler: Handler = ({ id }) => (seen.has(id) ? Effect.void : Effect.fail(seen.add(id).size))
+      const options = { concurrency: 1, attempts: 2 }
+      const [active, standby] = [await consume(queue, handler, options), await consume(queue, handler, options)]
+      await (
+        await publisher()
+      )(...Array.from({ length: 12 }, (_, n) => encoded(queue, `m-${n}`)))
+      await until("each has run twice", () => active.runs.length >= 24 || standby.runs.length > 0)
+      expect([active.runs.length, standby.runs.length, counted("dead_letters", queue)]).toEqual([24, 0, 0])
+    }))
+
+  it("keeps old dead letters under a policy that limits their queue's length", ({ expect }) =>
+    onStage(broker(), async ({ consume, logs }) => {
+      const queue = await broker().declare(undefined, {})
+      await broker().control("set_policy", queue, `^${queue}.dead-letters$`, '{"max-length":1}')
+      await consume(queue, () => Effect.fail("no"), { attempts: 1 })
+      const stored = () => broker().onChannel((channel) => channel.checkQueue(`${queue}.dead-letters`))
+      await broker().send(queue, 0)
+      await until("it is stored", () =>
+        stored().then(
+          ({ messageCount }) => messageCount > 0,
+          () => false
+        )
+      )
+      for (const n of [1, 2, 3, 4]) await broker().send(queue, n)
+      await until("they are given up", () => logs.filter((line) => line.startsWith("Dead-lettering")).length === 5)
+      await until("one is held", () => logs.join().includes("could not be stored"), 30_000)
+      expect((await broker().deadLetters(queue))[0]).toMatchObject({ body: "0" })
     }))
 
   it("dead-letters a message that workers keep losing, before the quorum queue would drop it", ({ expect }) =>
