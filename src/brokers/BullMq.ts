@@ -5,6 +5,7 @@ import { checkText } from "../internal/text.js"
 import type { AnySchema } from "../Options.js"
 import type { Publisher } from "../outbox/Publisher.js"
 import { openSender } from "./bullmq/sender.js"
+import { signalOf } from "./bullmq/signals.js"
 import { openWorker } from "./bullmq/worker.js"
 import { makeConsumer } from "./shared/consumer.js"
 import { idWithin, makePublisher } from "./shared/publisher.js"
@@ -14,7 +15,7 @@ export type { JobResult } from "./bullmq/worker.js"
 export { BrokerError } from "./shared/BrokerError.js"
 export type { Consumer }
 
-/** What a handler gets. A plain job's `id` is its custom id, or else `<automatic id>@<timestamp>`. */
+/** What a handler gets. A plain job's `id` is its custom id, or else `<the id that BullMQ made>@<timestamp>`. */
 export type Message<Payload> = Received<Payload, Job<unknown>>
 
 /** The options of `layerConsumer`. */
@@ -56,12 +57,12 @@ export const layerConsumer = <A, I, RS, E, R, F extends AnySchema = never, Inbox
   if (from.includes(":")) throw new TypeError('queue cannot hold ":"')
   if ((options.format as string) === "bytes") throw new TypeError('format cannot be "bytes": a job\'s data is JSON')
   const open = openWorker(from, { ...options.worker, connection: checkConnection(options) })
-  return makeConsumer({ from, open, idWithin }, handler, options)
+  return makeConsumer({ from, open, idWithin, signalOf }, handler, options)
 }
 
 /**
- * The outbox's `Publisher`: adds each message to the queue that its topic names, as the job `<id>@<source>`. It takes
- * a Queue's options. Unless `defaultJobOptions` says otherwise, a queue keeps its last 1,000 completed jobs.
+ * The outbox's `Publisher`: adds each message to the queue that its topic names, as the job `<id>@<source>@<dedupeId>`.
+ * It takes a Queue's options. Unless `defaultJobOptions` says otherwise, a queue keeps its last 1,000 completed jobs.
  *
  * @example
  * Outbox.layerRelay().pipe(Layer.provide(BullMq.layerPublisher({ connection: { url } })))

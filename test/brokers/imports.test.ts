@@ -19,5 +19,7 @@ it.each([
   ["Amqp", ["amqplib"]]
 ])("%s loads no peer but its own and effect", (entry, peers) => {
   const loaded = new Set(packagesOf(new URL(`../../src/brokers/${entry}.ts`, import.meta.url)))
-  expect([...loaded].filter((name) => !name.startsWith("node:")).sort()).toEqual([...peers, "effect", "uuid"].sort())
+  expect([...loaded].filter((name) => !name.startsWith("node:")).sort()).toEqual(
+    [...peers, "effect", "lossless-json", "uuid"].sort()
+  )
 })

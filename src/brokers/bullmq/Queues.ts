@@ -1,10 +1,31 @@
-import { type IQueueBackend, isRedisInstance, Queue, type QueueOptions, type RedisQueueBackend } from "bullmq"
+import {
+  type IQueueBackend,
+  isRedisInstance,
+  Job,
+  type JobJson,
+  Queue,
+  type QueueOptions,
+  type RedisQueueBackend
+} from "bullmq"
 import { textOf } from "../shared/BrokerError.js"
 import { bestEffort, Lifeline, patience, within } from "../shared/promises.js"
 
 type Jobs = Parameters<Queue["addBulk"]>[0]
 
 const maxCachedQueues = 1000
+
+/** A job whose data is JSON text already. Parsing it for BullMQ to write again would round large integers. */
+class TextJob extends Job {
+  override asJSON(): JobJson {
+    return { ...super.asJSON(), data: this.data }
+  }
+}
+
+class TextQueue extends Queue {
+  protected override get Job(): typeof Job {
+    return TextJob as typeof Job
+  }
+}
 
 /** Every topic's Queue, over one connection. Left alone, the client would keep each add waiting through an outage. */
 export class Queues {
@@ -34,7 +55,7 @@ export class Queues {
     this.#bounded(owner.waitUntilReady()).catch((error: unknown) => this.#drop(error))
   }
 
-  /** Resolves once Redis has the jobs. */
+  /** Resolves once Redis has the jobs, whose data is JSON text. */
   async add(topic: string, jobs: Jobs): Promise<void> {
     await this.#lifeline.hold(() => {
       this.#unanswered.add(topic)
@@ -86,7 +107,7 @@ export class Queues {
     const cached = this.#cache.get(topic)
     if (cached !== undefined) return cached
     if (this.#cache.size >= maxCachedQueues) this.#cache.clear()
-    const queue = new Queue(topic, this.#options, () => this.#backend.forQueue(topic) as RedisQueueBackend)
+    const queue = new TextQueue(topic, this.#options, () => this.#backend.forQueue(topic) as RedisQueueBackend)
     this.#cache.set(topic, queue)
     return queue
   }

@@ -1,4 +1,5 @@
 import type { Queue, QueueOptions } from "bullmq"
+import * as Either from "effect/Either"
 import type { Encoded, Outcome } from "../../outbox/Publisher.js"
 import { Reopening } from "../shared/promises.js"
 import { brokerId, envelopeMark, type Sender, unavailable, unsendable } from "../shared/publisher.js"
@@ -7,9 +8,12 @@ import { Queues } from "./Queues.js"
 // With its "@", a job's id is never an integer, nor the name of one of the queue's own keys, such as "meta".
 const toJob = (message: Encoded): Parameters<Queue["addBulk"]>[0][number] => ({
   name: envelopeMark,
-  data: JSON.parse(message.body),
+  data: message.body,
   opts: { jobId: brokerId(message) }
 })
+
+// A Worker throws on a job that it cannot parse, before any handler sees it.
+const isJson = (text: string): boolean => Either.isRight(Either.try(() => JSON.parse(text)))
 
 export const openSender = (options: QueueOptions): Sender => {
   // BullMQ's own default keeps every completed job for ever.
@@ -20,6 +24,7 @@ export const openSender = (options: QueueOptions): Sender => {
   const refusal = ({ body, topic }: Encoded): Outcome | undefined => {
     if (topic.includes(":"))
       return unsendable(`A BullMQ queue's name cannot hold ":", as ${JSON.stringify(topic)} does`)
+    if (!isJson(body)) return unsendable("The body is not JSON")
     return Buffer.byteLength(body) > sizeLimit
       ? unsendable(`The job is over sizeLimit (${sizeLimit} bytes)`)
       : undefined

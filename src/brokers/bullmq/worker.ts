@@ -1,7 +1,8 @@
-import { DelayedError, type Job, UnrecoverableError, Worker, type WorkerOptions } from "bullmq"
+import { DelayedError, type Job, type JobJson, UnrecoverableError, Worker, type WorkerOptions } from "bullmq"
 import { once } from "node:events"
 import type { Adapter } from "../shared/consumer.js"
 import type { Handling } from "../shared/handling.js"
+import { mayRound } from "../shared/integers.js"
 import { bestEffort, patience, within } from "../shared/promises.js"
 import { envelopeMark } from "../shared/publisher.js"
 import type { Runner } from "../shared/Runner.js"
@@ -19,19 +20,33 @@ export interface JobResult {
 const traceparentOf = (job: Job): string | undefined =>
   /"traceparent":"([^"]*)"/.exec(job.opts.telemetry?.metadata ?? "")?.[1]
 
-const deliveryOf = (job: Job<unknown>, source: string): Delivery => ({
-  raw: job,
-  body: job.data,
-  marked: job.name === envelopeMark,
-  plain: {
-    // Automatic ids count per queue, and start again when it is obliterated.
-    id: /^[1-9]\d*$/.test(job.id!) ? `${job.id}@${job.timestamp}` : job.id,
-    source,
-    topic: job.queueName,
-    traceparent: traceparentOf(job)
-  },
-  again: job.stalledCounter > 0 ? { lost: job.stalledCounter, identity: `${job.id}@${job.timestamp}` } : undefined
-})
+/** The JSON of jobs whose data BullMQ may have rounded. */
+const sourceTexts = new WeakMap<Job, Buffer>()
+
+class TextKeepingWorker extends Worker<unknown> {
+  protected override createJob(stored: JobJson, id: string): Job<unknown> {
+    const job = super.createJob(stored, id)
+    if (mayRound(stored.data)) sourceTexts.set(job, Buffer.from(stored.data))
+    return job
+  }
+}
+
+const deliveryOf = (job: Job<unknown>, source: string): Delivery => {
+  const stamped = `${job.id}@${job.timestamp}`
+  const isInteger = /^[1-9]\d*$/.test(job.id!)
+  // BullMQ's own ids come again: its count restarts when a queue is obliterated, and a scheduler names each job after
+  // its time slot. A producer's id can be an integer too, if it is a long one.
+  const isBullMqs = job.repeatJobKey !== undefined || (isInteger && job.opts.jobId !== job.id)
+  const [id, formerId] = [isBullMqs ? stamped : job.id!, isInteger ? stamped : job.id!]
+  return {
+    raw: job,
+    body: sourceTexts.get(job) ?? job.data,
+    marked: job.name === envelopeMark,
+    plain: { id, source, topic: job.queueName, traceparent: traceparentOf(job) },
+    former: formerId !== id && job.attemptsStarted > 1 ? { id: formerId, sentAt: job.timestamp } : undefined,
+    again: job.stalledCounter > 0 ? { lost: job.stalledCounter, identity: stamped } : undefined
+  }
+}
 
 // BullMQ also counts the stalls of a killer's bystanders, so this is only for a job that keeps losing its lock and lives.
 const maxStalledCount = 1000
@@ -52,6 +67,7 @@ const processor =
     // A job whose producer set no `attempts` has 0.
     const verdict = await runner.handle(deliveryOf(job, source), job.attemptsMade, job.opts.attempts || undefined)
     if (verdict._tag === "Ack") return { key: keyOf(verdict.message), skipped: verdict.skipped }
+    if (verdict._tag === "Moved") throw verdict.error
     if (verdict._tag === "DeadLetter") throw new UnrecoverableError(verdict.reason)
     if (verdict._tag === "Later" && verdict.failed) {
       // BullMQ reads these from this object to choose between a retry and the failed set. They are not stored.
@@ -71,7 +87,7 @@ export const openWorker =
   (queue: string, options: WorkerOptions): Adapter["open"] =>
   async (runner, keyOf) => {
     const source = `${options.prefix ?? "bull"}/${queue}`
-    const worker = new Worker<unknown>(queue, processor(runner, keyOf, source), {
+    const worker = new TextKeepingWorker(queue, processor(runner, keyOf, source), {
       maxStalledCount,
       ...options,
       concurrency: runner.concurrency,

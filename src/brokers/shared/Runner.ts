@@ -2,6 +2,7 @@ import * as Cause from "effect/Cause"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import type * as Fiber from "effect/Fiber"
+import { globalValue } from "effect/GlobalValue"
 import * as Runtime from "effect/Runtime"
 import { setMaxListeners } from "node:events"
 import { setTimeout as sleep } from "node:timers/promises"
@@ -14,8 +15,8 @@ import type { Delivery } from "./types.js"
 const warningInterval = 10_000
 const suspectPoll = 500
 
-// One for all consumers, since a death takes the whole process.
-let isSuspectRunning = false
+// One for all consumers, even those of another installed copy, since a death takes the whole process.
+const suspects = globalValue("effect-idempotency/suspects", () => ({ isOneRunning: false }))
 
 /** Runs a broker's deliveries on an Effect runtime, a bounded number at a time and in the order that they came. */
 export class Runner {
@@ -52,12 +53,13 @@ export class Runner {
   async handle(delivery: Delivery, failures: number, attempts?: number): Promise<Verdict> {
     const verdict = await this.#takeTurn(delivery, failures, attempts, false)
     if (verdict._tag !== "Suspect") return verdict
-    if (isSuspectRunning) return { _tag: "Later", delay: suspectPoll, failed: false, reason: "It waits to run alone" }
-    isSuspectRunning = true
+    if (suspects.isOneRunning)
+      return { _tag: "Later", delay: suspectPoll, failed: false, reason: "It waits to run alone" }
+    suspects.isOneRunning = true
     try {
       return (await this.#takeTurn(delivery, failures, attempts, true)) as Verdict
     } finally {
-      isSuspectRunning = false
+      suspects.isOneRunning = false
     }
   }
 

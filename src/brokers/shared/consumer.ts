@@ -13,7 +13,7 @@ import { list, Storage } from "../../Storage.js"
 import { defaultLimits, readLimits } from "../../storage/limits.js"
 import type { AnyHandler } from "../../tiers/guardMessages.js"
 import { BrokerError, textOf } from "./BrokerError.js"
-import { type Handling, makeHandling } from "./handling.js"
+import { type Handling, makeHandling, type SignalOf } from "./handling.js"
 import { Losses } from "./Losses.js"
 import { Runner } from "./Runner.js"
 import type { AnyOptions, Consumer } from "./types.js"
@@ -26,6 +26,8 @@ export interface Adapter {
   readonly open: (runner: Runner, keyOf: Handling["keyOf"]) => Promise<Intake>
   /** The message's id inside an id that the broker shows, if they differ. */
   readonly idWithin?: (brokerId: string) => string | undefined
+  /** Reads an error with which a handler steers the broker. */
+  readonly signalOf?: SignalOf
 }
 
 /** A running adapter. It stops taking messages when `runner.closing` aborts. */
@@ -47,7 +49,7 @@ export const makeConsumer = <M, R, Inbox extends boolean>(
   given: object
 ): Consumer<M, R, Inbox> => {
   const options = given as AnyOptions
-  const handling = makeHandling(adapter.from, handler as AnyHandler, options)
+  const handling = makeHandling(adapter.from, handler as AnyHandler, options, adapter.signalOf)
   readLimits(options, defaultLimits)
 
   const consume = Effect.gen(function* () {
@@ -64,8 +66,9 @@ export const makeConsumer = <M, R, Inbox extends boolean>(
   const inspect: Consumer<M, R, Inbox>["inspect"] = (id) => {
     const prefix = (handling.space.key("-") as string).slice(0, -1)
     const wanted = [id, adapter.idWithin?.(id) ?? id].map(escapePart)
-    // An id that the broker counted out is stored as `<id>@<timestamp>`.
-    const matches = (part: string): boolean => wanted.includes(part) || wanted[0] === /^(\d+)@\d+$/.exec(part)?.[1]
+    // An id that the broker made is stored as `<id>@<timestamp>`.
+    const matches = (part: string): boolean =>
+      wanted.includes(part) || wanted[0] === /^(\d+|repeat%3A.*)@\d+$/.exec(part)?.[1]
     return list({ prefix }).pipe(
       Stream.filter(({ key }) => matches(key.slice(key.lastIndexOf(":") + 1))),
       Stream.runCollect,

@@ -3,6 +3,7 @@ import * as Either from "effect/Either"
 import * as ParseResult from "effect/ParseResult"
 import * as Schema from "effect/Schema"
 import * as Envelope from "../../Envelope.js"
+import { decodeJson, type Parsed, parseJson } from "./integers.js"
 import type { AnyOptions, Delivery, Received } from "./types.js"
 
 export type AnyMessage = Received<unknown, unknown, string | undefined>
@@ -17,6 +18,9 @@ const looksLikeEnvelope = Schema.is(Schema.Struct({ id: Schema.String, payload: 
 const describe = (issue: ParseResult.ParseIssue): string => {
   const [first] = ParseResult.ArrayFormatter.formatIssueSync(issue)
   const at = first === undefined || first.path.length === 0 ? "" : ` at ${first.path.map(String).join(".")}`
+  if (/^Expected .*\bnumber\b.*, actual -?\d+n$/.test(first?.message ?? "")) {
+    return `The message has an integer${at} that a number would round. Read it with Schema.BigInt or Schema.String`
+  }
   // Other messages, such as a transformation's `Unable to decode "..."`, can hold the value anywhere.
   const problem = /^(is missing$|Expected .*?(?=, actual ))/s.exec(first?.message ?? "")?.[0] ?? "is not valid"
   return `The message does not fit its Schema${at}: ${problem}`
@@ -27,30 +31,30 @@ export const decoder = ({ format = "json", payload }: AnyOptions): Decode => {
   if (!Schema.isSchema(payload)) throw new TypeError("payload must be a Schema")
   if (!["json", "envelope", "bytes"].includes(format))
     throw new TypeError('format must be "json", "envelope" or "bytes"')
-  const decodePayload = ParseResult.decodeUnknown(payload)
-  const decodeEnvelope = ParseResult.decodeUnknown(Envelope.schema(payload))
+  const decodePayload = decodeJson(payload)
+  const decodeEnvelope = decodeJson(Envelope.schema(payload))
 
   return ({ body, marked, plain, raw }) => {
-    let value = body
+    let parsed: Parsed = { value: body }
     if (body instanceof Uint8Array && (marked || format !== "bytes")) {
       try {
-        value = JSON.parse(utf8.decode(body))
+        parsed = parseJson(utf8.decode(body))
       } catch {
         return Effect.succeed(Either.left("The message is not JSON in UTF-8"))
       }
     }
     if (marked || format === "envelope") {
-      return Effect.match(decodeEnvelope(value), {
+      return Effect.match(decodeEnvelope(parsed), {
         onSuccess: (envelope) => Either.right({ traceparent: plain.traceparent, ...envelope, raw }),
         onFailure: (issue) => Either.left(describe(issue))
       })
     }
-    return Effect.match(decodePayload(value), {
+    return Effect.match(decodePayload(parsed), {
       // The spread comes last: V8 adds properties to a spread copy many times more slowly.
       onSuccess: (decoded) => Either.right({ payload: decoded, raw, ...plain }),
       onFailure: (issue) =>
         Either.left(
-          describe(issue) + (looksLikeEnvelope(value) ? '. If it is an envelope, set format: "envelope"' : "")
+          describe(issue) + (looksLikeEnvelope(parsed.value) ? '. If it is an envelope, set format: "envelope"' : "")
         )
     })
   }

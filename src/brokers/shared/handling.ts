@@ -3,15 +3,18 @@ import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
 import * as Either from "effect/Either"
 import * as Metric from "effect/Metric"
+import * as Option from "effect/Option"
+import * as Schema from "effect/Schema"
 import * as Tracer from "effect/Tracer"
 import { codecOf } from "../../guard/codec.js"
 import { spaceOf, type Space } from "../../guard/Space.js"
 import { toCount, toMillis } from "../../internal/options.js"
+import { inspect } from "../../Storage.js"
 import { transaction } from "../../storage/Transactions.js"
-import { type AnyHandler, guardMessages } from "../../tiers/guardMessages.js"
+import { type AnyHandler, guardMessages, keyReader } from "../../tiers/guardMessages.js"
 import { type AnyMessage, decoder } from "./decode.js"
 import { judge, oneLine, reasonOf } from "./judge.js"
-import type { AnyOptions, Delivery } from "./types.js"
+import type { AnyOptions, Delivery, Former, Signal } from "./types.js"
 
 /** What an adapter must do with a message. */
 export type Verdict =
@@ -19,10 +22,14 @@ export type Verdict =
   /** Try again after `delay` milliseconds. Only if it `failed` does that use an attempt. */
   | { readonly _tag: "Later"; readonly delay: number; readonly failed: boolean; readonly reason: string }
   | { readonly _tag: "DeadLetter"; readonly reason: string }
+  /** The handler has moved it, and ended with the error that tells the broker so. */
+  | { readonly _tag: "Moved"; readonly error: Error }
   /** The Layer is closing: hand it back. */
   | { readonly _tag: "Unstarted" }
 
 export type Turn = Verdict | { readonly _tag: "Outage"; readonly reason: string }
+
+export type SignalOf = (error: unknown) => Signal | undefined
 
 /** A handler with its options checked: everything about a consumer that is the same on every broker. */
 export interface Handling {
@@ -60,7 +67,12 @@ const inTrace = <A, E, R>(name: string, message: AnyMessage, run: Effect.Effect<
 }
 
 /** Bad options throw here, at start-up, rather than at the first message. */
-export const makeHandling = (from: string, handler: AnyHandler, options: AnyOptions): Handling => {
+export const makeHandling = (
+  from: string,
+  handler: AnyHandler,
+  options: AnyOptions,
+  signalOf: SignalOf = () => undefined
+): Handling => {
   const { inbox, subscriber } = options
   // Either slip would quietly leave the handler's writes outside the marker's transaction.
   if (inbox !== undefined && typeof inbox !== "boolean") throw new TypeError("inbox must be true or false")
@@ -76,6 +88,10 @@ export const makeHandling = (from: string, handler: AnyHandler, options: AnyOpti
   const started = new WeakSet<object>()
   const policy = {
     ...options,
+    // However loose the Schema, a signal to the broker is never stored as the key's answer.
+    failure: (options.failure as Schema.Schema<unknown> | undefined)?.pipe(
+      Schema.filter((error) => signalOf(error) === undefined)
+    ),
     transaction: inbox === true ? transaction : undefined,
     wait: options.wait ?? Duration.zero,
     // The Runner gives the grace itself: an interrupted guard could not report that its handler had finished.
@@ -83,6 +99,7 @@ export const makeHandling = (from: string, handler: AnyHandler, options: AnyOpti
     unsafeDropInFlight: false
   }
   const guarded = guardMessages(space, (message) => (started.add(message as object), handler(message)), policy)
+  const readKey = keyReader(space, policy)
   const unfinished = new Error("The message is neither processed nor in flight")
   const guardAlone = guardMessages(space, () => Effect.die(unfinished), policy)
 
@@ -95,12 +112,31 @@ export const makeHandling = (from: string, handler: AnyHandler, options: AnyOpti
       Effect.as({ _tag: "DeadLetter", reason: oneLine(reason) })
     )
 
+  // A record that is older than the message belongs to an earlier message with the same former id.
+  const underFormerId = (message: AnyMessage, { id, sentAt }: Former): Effect.Effect<AnyMessage, unknown, unknown> => {
+    const key = readKey({ ...message, id })
+    return Effect.map(inspect(typeof key === "string" ? key : undefined), (record) =>
+      Option.exists(record, ({ since }) => (since?.getTime() ?? sentAt) >= sentAt) ? { ...message, id } : message
+    )
+  }
+
   const turn: Handling["turn"] = (delivery, failures, attempts = usualAttempts, doom) => {
     let message: AnyMessage | undefined
 
     const run = (decoded: Either.Either<AnyMessage, string>): Effect.Effect<Turn, unknown, unknown> => {
       if (Either.isLeft(decoded)) return deadLetter(delivery.plain.id, decoded.left)
-      const read = (message = decoded.right)
+      const { former, plain } = delivery
+      message = decoded.right
+      return former === undefined || message.id !== plain.id
+        ? guard(message)
+        : Effect.matchEffect(underFormerId(message, former), {
+            onSuccess: guard,
+            onFailure: (error) => Effect.succeed<Turn>({ _tag: "Outage", reason: String(error) })
+          })
+    }
+
+    const guard = (read: AnyMessage): Effect.Effect<Turn, unknown, unknown> => {
+      message = read
       const ack = (): Turn => ({ _tag: "Ack", message: read, skipped: !started.has(read) })
       return Effect.map(inTrace(`process ${from}`, read, (doom === undefined ? guarded : guardAlone)(read)), ack)
     }
@@ -108,6 +144,11 @@ export const makeHandling = (from: string, handler: AnyHandler, options: AnyOpti
     const recover = (cause: Cause.Cause<unknown>): Effect.Effect<Turn> => {
       const id = (message ?? delivery.plain).id
       if (doom !== undefined && Cause.squash(cause) === unfinished) return deadLetter(id, doom)
+      const signal = [...Cause.failures(cause), ...Cause.defects(cause)]
+        .map(signalOf)
+        .find((each) => each !== undefined)
+      if (signal?._tag === "Moved") return Effect.succeed({ _tag: "Moved", error: signal.error })
+      if (signal?._tag === "GiveUp") return deadLetter(id, signal.error.message, cause)
       const reason = reasonOf(cause)
       const finding = message === undefined ? undefined : judge(cause, started.has(message), failure)
       switch (finding?._tag) {

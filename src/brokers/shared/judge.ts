@@ -1,7 +1,7 @@
 import * as Cause from "effect/Cause"
 import * as Duration from "effect/Duration"
 import * as Option from "effect/Option"
-import { ClaimLost, InFlight, isIdempotencyError, StorageError } from "../../Errors.js"
+import { isIdempotencyError } from "../../Errors.js"
 import { type Codec, finalError } from "../../guard/codec.js"
 
 /** What a failed call of the guard means for its message. */
@@ -21,13 +21,14 @@ const shortestDelay = 250
 const longestDelay = 30_000
 
 const obstacle = (error: unknown): Finding | undefined => {
-  if (error instanceof InFlight) {
+  if (!isIdempotencyError(error)) return undefined
+  if (error._tag === "InFlight") {
     const delay = Math.min(Math.max(Duration.toMillis(error.retryAfter), shortestDelay), longestDelay)
     return { _tag: "Blocked", delay }
   }
   // A hang (`maxRun`) and a failed commit can be the handler's doing, and would repeat for ever.
-  if (error instanceof ClaimLost && error.reason !== "maxRun") return { _tag: "Blocked", delay: 1000 }
-  return error instanceof StorageError && error.operation === "claim" ? { _tag: "Outage" } : undefined
+  if (error._tag === "ClaimLost" && error.reason !== "maxRun") return { _tag: "Blocked", delay: 1000 }
+  return error._tag === "StorageError" && error.operation === "claim" ? { _tag: "Outage" } : undefined
 }
 
 /**

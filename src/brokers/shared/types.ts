@@ -85,6 +85,19 @@ export interface Redelivery {
   readonly identity: string
 }
 
+/** An error that a handler meant for its broker: it has `Moved` its message itself, or wants no retry. */
+export interface Signal {
+  readonly _tag: "Moved" | "GiveUp"
+  readonly error: Error
+}
+
+/** The id under which release 0.1.0 may have recorded a redelivered message, where that is not its id today. */
+export interface Former {
+  readonly id: string
+  /** When the message was made, in epoch milliseconds. */
+  readonly sentAt: number
+}
+
 /** A message as its broker sees it. */
 export interface Delivery {
   readonly raw: unknown
@@ -94,6 +107,7 @@ export interface Delivery {
   readonly marked: boolean
   /** What identifies and describes it if it is plain. */
   readonly plain: Metadata & { readonly id: string | undefined }
+  readonly former?: Former | undefined
   readonly again?: Redelivery | undefined
   /** True once the broker has taken it back. */
   readonly isLost?: () => boolean

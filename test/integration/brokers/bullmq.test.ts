@@ -1,5 +1,5 @@
-import { Job } from "bullmq"
-import { Duration, Effect } from "effect"
+import { DelayedError, Job, RateLimitError, UnrecoverableError, WaitingChildrenError, WaitingError } from "bullmq"
+import { Duration, Effect, Schema } from "effect"
 import { InFlight } from "effect-idempotency"
 import * as BullMq from "effect-idempotency/bullmq"
 import * as RedisStorage from "effect-idempotency/redis"
@@ -7,6 +7,7 @@ import { Redis } from "ioredis"
 import { describe, it, vi } from "vitest"
 import { bullMq } from "./brokers.js"
 import { consumerContract } from "./consumerContract.js"
+import type { Handler } from "./consumers.js"
 import { counted, encoded, killMidHandler, onStage, until } from "./harness.js"
 import { publisherContract, queuesNoRetries } from "./publisherContract.js"
 import { survivesRestart } from "./restart.js"
@@ -61,6 +62,101 @@ describe.concurrent("BullMQ", () => {
         await until("it is gone", async () => (await queue.getJob("order-1")) === undefined)
       }
       expect([worker.runs.length, counted("replays", queue.name)]).toEqual([1, 1])
+    }))
+
+  it("skips a long integer id that is added again, like any other id of the producer's", ({ expect }) =>
+    onStage(broker(), async ({ consume }) => {
+      const [queue, jobId] = [await fresh(), "1790000000000000001"]
+      const worker = await consume(queue.name)
+      for (const _ of [1, 2]) {
+        await queue.add("job", 1, { jobId, removeOnComplete: true })
+        await until("it is gone", async () => (await queue.getJob(jobId)) === undefined)
+      }
+      expect(worker.runs.map(({ id }) => id)).toEqual([jobId])
+    }))
+
+  it("runs a scheduler's job that is made again after an early run, and finds both records", ({ expect }) =>
+    onStage(broker(), async ({ consume, run }) => {
+      const queue = await fresh()
+      const worker = await consume(queue.name)
+      const ids = new Set<string>()
+      for (const data of ["early", "scheduled"]) {
+        const template = { data, opts: { removeOnComplete: true } }
+        const job = (await queue.upsertJobScheduler("report", { pattern: "0 0 29 2 *" }, template))!
+        ids.add(job.id!)
+        await job.promote()
+        await until("it is gone", async () => (await queue.getJob(job.id!)) === undefined)
+      }
+      expect([ids.size, worker.payloads()]).toEqual([1, ["early", "scheduled"]])
+      expect(await run(worker.layer.inspect([...ids][0]!))).toHaveLength(2)
+    }))
+
+  const endings = {
+    "a failure": Effect.fail,
+    "a defect": Effect.die,
+    "a rejected promise": (error: Error) => Effect.tryPromise(() => Promise.reject(error))
+  }
+  const moves = {
+    DelayedError: (job: Job) => job.moveToDelayed(Date.now() + 10, job.token).then(() => new DelayedError()),
+    WaitingError: (job: Job) => job.moveToWait(job.token).then(() => new WaitingError()),
+    RateLimitError: (job: Job) =>
+      broker()
+        .queueOf(job.queueName)
+        .rateLimit(10)
+        .then(() => new RateLimitError()),
+    WaitingChildrenError: async (job: Job) => {
+      const children = await fresh()
+      const child = await children.add("child", 1, { parent: { id: job.id!, queue: job.queueQualifiedName } })
+      await job.moveToWaitingChildren(job.token!)
+      await child.remove()
+      return new WaitingChildrenError()
+    }
+  }
+
+  describe.for(Object.entries(endings))("a handler that ends with BullMQ's own error, as %s", ([, end]) => {
+    it.for(Object.entries(moves))("runs again, with no failure and nothing stored: %s", ([, move], { expect }) =>
+      onStage(broker(), async ({ consume, logs }) => {
+        const queue = await fresh()
+        await queue.add("job", 1, { jobId: "j", attempts: 1 })
+        let runs = 0
+        const handler: Handler = ({ raw }) =>
+          ++runs > 1
+            ? Effect.void
+            : Effect.flatMap(
+                Effect.promise(() => move(raw as Job)),
+                end
+              )
+        await consume(queue.name, handler, { failure: Schema.Unknown })
+        await until("it is completed or blamed", async () => logs.length + (await queue.getCompletedCount()) > 0)
+        expect([runs, logs, counted("dead_letters", queue.name)]).toEqual([2, [], 0])
+      })
+    )
+
+    it.for([undefined, Schema.Unknown])(
+      "fails at once, and can be retried: UnrecoverableError (%#)",
+      (failure, { expect }) =>
+        onStage(broker(), async ({ consume, dead }) => {
+          const queue = await fresh()
+          const job = await queue.add("job", 1, { attempts: 2, backoff: 1 })
+          let isBroken = true
+          const handler = () => (isBroken ? end(new UnrecoverableError("no such account")) : Effect.void)
+          const worker = await consume(queue.name, handler, { failure })
+          expect([await dead(queue.name), worker.runs.length]).toEqual([[{ body: "1", reason: "no such account" }], 1])
+          isBroken = false
+          await job.retry()
+          await worker.finish()
+          expect(worker.runs).toHaveLength(2)
+        })
+    )
+  })
+
+  it("drops a repeat of one outbox row, and blames only the body that is not JSON", ({ expect }) =>
+    onStage(broker(), async ({ publisher }) => {
+      const [topic, publish] = [await broker().declare(), await publisher()]
+      const rows = ["1-a", "1-a", "2-a"].map((dedupeId) => ({ ...encoded(topic, "m"), dedupeId }))
+      const outcomes = await publish(...rows, { id: "bad", topic, body: "{" })
+      expect(outcomes).toMatchObject(["confirmed", "confirmed", "confirmed", { _tag: "Unsendable" }])
+      expect(await broker().pending(topic)).toBe(2)
     }))
 
   it("says in a waiting job's log why it waits, ever more rarely, and outlives a failed write", ({

@@ -117,6 +117,56 @@ export const consumerContract = (broker: () => Broker, postgres: () => Server) =
         expect(counted("keyless", queue)).toBe(2)
       }))
 
+    it.for([
+      ["a bigint", Schema.BigIntFromSelf, "json"],
+      ["a string", Schema.String, "json"],
+      ["a bigint in an envelope", Schema.BigInt, "envelope"]
+    ] as const)("keeps every digit of a large integer: %s", ([, eventId, format], { expect }) =>
+      onStage(broker(), async ({ consume }) => {
+        const queue = await broker().declare()
+        const ids = ["1790000000000000000", "1790000000000000001", "1790000000000000002"]
+        for (const id of ids) {
+          const json = `{"eventId":${id},"ignored":1790000000000000003,"share":0.10000000000000001}`
+          await broker().send(queue, Buffer.from(format === "json" ? json : `{"id":"m","payload":${json}}`))
+        }
+        const worker = await consume(queue, undefined, {
+          format,
+          concurrency: 1,
+          payload: Schema.Struct({ eventId, share: Schema.Number }),
+          key: ({ payload }: { payload: { eventId: unknown } }) => String(payload.eventId)
+        })
+        await until("all are settled", () => worker.runs.length + counted("dead_letters", queue) === ids.length)
+        const read = eventId === Schema.String ? String : BigInt
+        expect(worker.payloads()).toEqual(ids.map((id) => ({ eventId: read(id), share: 0.1 })))
+      })
+    )
+
+    it("dead-letters an integer that a number would round, and says what to do", ({ expect }) =>
+      onStage(broker(), async ({ consume, dead }) => {
+        const queue = await broker().declare()
+        for (const id of [1, 2]) await broker().send(queue, Buffer.from(`{"eventId":179000000000000000${id}}`))
+        const worker = await consume(queue, undefined, {
+          payload: Schema.Struct({ eventId: Schema.Number }),
+          key: ({ payload }: { payload: { eventId: number } }) => String(payload.eventId)
+        })
+        await until("one is settled", () => worker.runs.length + counted("dead_letters", queue) > 0)
+        expect(worker.payloads()).toEqual([])
+        const reason =
+          "The message has an integer at eventId that a number would round. Read it with Schema.BigInt or Schema.String"
+        expect(await dead(queue, 2)).toMatchObject([{ reason }, { reason }])
+      }))
+
+    it("passes a large integer from the Publisher to Schema.Unknown as a bigint", ({ expect }) =>
+      onStage(broker(), async ({ consume, publisher }) => {
+        const topic = await broker().declare()
+        await (
+          await publisher()
+        )({ id: "m", topic, body: '{"id":"m","payload":[1790000000000000001,1e20]}' })
+        const worker = await consume(topic, undefined, { fingerprint: ({ payload }: Message) => payload })
+        await worker.ran(1)
+        expect(worker.payloads()).toEqual([[1790000000000000001n, 1e20]])
+      }))
+
     it("continues the producer's trace, and ignores a malformed one", ({ expect }) =>
       onStage(broker(), async ({ consume, publisher }) => {
         const queue = await broker().declare()
