@@ -34,7 +34,7 @@ const PaymentsLive = HttpApiBuilder.group(api, "payments", (handlers) => {
   return handlers
     .handle("pay", ({ payload }) => charge(payload))
     .handle("list", () => Effect.map(Account, paymentsOf))
-    .pipe(HttpTier.guardHandlers(api, { principal: Account }))
+    .pipe(HttpTier.guardHandlers(api, { name: "payments", principal: Account }))
 })
 
 /** Needs an `HttpServer` and a `Storage`. */

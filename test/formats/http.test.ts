@@ -21,7 +21,7 @@ const seeded = Layer.unwrapScoped(
 )
 
 it.each(inMemory)("replays the responses that version 1 stored: $name", async (setup) => {
-  const app = await start(setup, () => HttpServerResponse.empty({ status: 500 }), { layer: seeded })
+  const app = await start(setup, () => HttpServerResponse.empty({ status: 500 }), { name: null, layer: seeded })
   for (const { replay, request } of sample.exchanges) {
     const { bytes, headers, reason, status } = await app.send(request)
     expect({ status, headers, reason, hex: bytes.toString("hex") }, request.key).toMatchObject(replay)

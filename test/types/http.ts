@@ -24,7 +24,7 @@ type Needs<L extends Layer.Layer.Any> = Layer.Layer.Context<L>
 
 // The router: a wrong order leaves the user unprovided.
 const routes = HttpRouter.post(HttpRouter.empty, "/", HttpServerResponse.empty())
-const guard = HttpTier.withIdempotency({ principal: User })
+const guard = HttpTier.withIdempotency({ name: "shop", principal: User })
 const auth = Effect.provideService(User, "alice")
 const rightOrder = routes.pipe(HttpRouter.use(guard), HttpRouter.use(auth), HttpServer.serve())
 const wrongOrder = routes.pipe(HttpRouter.use(auth), HttpRouter.use(guard), HttpServer.serve())
@@ -34,19 +34,26 @@ expectTypeOf<Needs<typeof wrongOrder>>().toEqualTypeOf<HttpServer.HttpServer | S
 expectTypeOf(
   HttpRouter.use(
     routes,
-    HttpTier.withIdempotency({ principal: () => Effect.fail("no" as const), transaction: PostgresStorage.transaction })
+    HttpTier.withIdempotency({
+      name: "shop",
+      principal: () => Effect.fail("no" as const),
+      transaction: PostgresStorage.transaction
+    })
   )
 ).toEqualTypeOf<HttpRouter.HttpRouter<"no", Storage.Storage | Postgres>>()
 expectTypeOf(
-  routes.pipe(HttpRouter.use(HttpTier.withIdempotency({ principal: (request) => request.url })))
+  routes.pipe(HttpRouter.use(HttpTier.withIdempotency({ name: "shop", principal: (request) => request.url })))
 ).toEqualTypeOf<HttpRouter.HttpRouter<never, Storage.Storage>>()
 
 // @ts-expect-error: principal is required
-HttpTier.withIdempotency({})
+HttpTier.withIdempotency({ name: "shop" })
+// @ts-expect-error: name is required
+HttpTier.withIdempotency({ principal: null })
+HttpTier.withIdempotency({ name: null, principal: null, authenticatedOutside: true })
 // @ts-expect-error: a header may be missing
-HttpTier.withIdempotency({ principal: (request) => request.headers["x-user"] })
+HttpTier.withIdempotency({ name: "shop", principal: (request) => request.headers["x-user"] })
 // @ts-expect-error: a bare number is not a duration
-HttpTier.withIdempotency({ principal: null, retention: 300 })
+HttpTier.withIdempotency({ name: "shop", principal: null, retention: 300 })
 
 // HttpApi: a group needs guardHandlers, and its principal needs the middleware.
 const pay = HttpApiEndpoint.post("pay", "/").setPayload(Schema.Number).addSuccess(Schema.String)
@@ -55,7 +62,10 @@ const api = HttpApi.make("api")
   .add(HttpApiGroup.make("open").add(pay.pipe(HttpTier.idempotent())))
   .add(HttpApiGroup.make("command").add(pay.pipe(HttpTier.acceptsKey())).middleware(Auth))
 const ok = () => Effect.succeed("ok")
-const byUser = HttpTier.guardHandlers(api, { principal: User })
+const byUser = HttpTier.guardHandlers(api, { name: "shop", principal: User })
+
+// @ts-expect-error: name is required
+HttpTier.guardHandlers(api, { principal: User })
 
 const guarded = HttpApiBuilder.group(api, "replayed", (handlers) => handlers.handle("pay", ok).pipe(byUser))
 const forgotten = HttpApiBuilder.group(api, "replayed", (handlers) => handlers.handle("pay", ok))
@@ -63,7 +73,7 @@ const unauthenticated = HttpApiBuilder.group(api, "open", (handlers) => handlers
 const generated = HttpApiBuilder.group(api, "replayed", (handlers) =>
   Effect.gen(function* () {
     const principal = () => Effect.fail(new HttpApiError.Unauthorized())
-    return yield* handlers.handle("pay", ok).pipe(HttpTier.guardHandlers(api, { principal }))
+    return yield* handlers.handle("pay", ok).pipe(HttpTier.guardHandlers(api, { name: "shop", principal }))
   })
 )
 expectTypeOf<Needs<typeof guarded>>().toEqualTypeOf<Auth | Storage.Storage>()
@@ -71,7 +81,7 @@ expectTypeOf<Needs<typeof generated>>().toEqualTypeOf<Auth | Storage.Storage>()
 expectTypeOf<Needs<typeof forgotten>>().toEqualTypeOf<Auth | HttpTier.NeedsGuardHandlers>()
 expectTypeOf<Needs<typeof unauthenticated>>().toEqualTypeOf<User | Storage.Storage>()
 
-const undeclared = HttpTier.guardHandlers(api, { principal: Effect.fail("no" as const) })
+const undeclared = HttpTier.guardHandlers(api, { name: "shop", principal: Effect.fail("no" as const) })
 // @ts-expect-error: the API does not declare the principal's error
 HttpApiBuilder.group(api, "replayed", (handlers) => undeclared(handlers.handle("pay", ok)))
 // @ts-expect-error: an endpoint has no handler

@@ -24,7 +24,7 @@ const open: Open = async (setting) => {
   const router = HttpRouter.empty.pipe(HttpRouter.post(path, pay))
   const guarded = async (): Promise<Layer.Layer<never, unknown, HttpServer.HttpServer>> => {
     const HttpTier = await import("effect-idempotency/http")
-    const guard = HttpTier.withIdempotency({ principal: (request) => request.headers["x-user"] ?? "" })
+    const guard = HttpTier.withIdempotency({ name: "shop", principal: (request) => request.headers["x-user"] ?? "" })
     return Layer.provide(HttpServer.serve(HttpRouter.use(router, guard)), await storageLayer(setting))
   }
 

@@ -2,18 +2,20 @@ import * as HttpApp from "@effect/platform/HttpApp"
 import type * as HttpBody from "@effect/platform/HttpBody"
 import type { HttpServerRequest } from "@effect/platform/HttpServerRequest"
 import type { HttpServerResponse } from "@effect/platform/HttpServerResponse"
-import type * as Cause from "effect/Cause"
+import * as Cause from "effect/Cause"
 import * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import * as FiberRef from "effect/FiberRef"
 import * as Option from "effect/Option"
+import { isIdempotencyError } from "../../Errors.js"
 import { andThen } from "../../internal/andThen.js"
 import { Storage } from "../../Storage.js"
 import type { Settings } from "./Options.js"
 import { withPlainBody } from "./plainBody.js"
+import { isRefusal } from "./Problem.js"
 import { record, type Recording } from "./Recording.js"
-import { store, storeBody, type StoredResponse } from "./storedResponse.js"
+import { store, storeBody, type StoredCredentials, type StoredResponse } from "./storedResponse.js"
 
 /** What answers a request, whatever it needs and however it fails. */
 export type App = Effect.Effect<HttpServerResponse, unknown, unknown>
@@ -26,26 +28,34 @@ type Stored = Effect.Effect<StoredResponse, unknown, unknown>
 // Any failure but a stored response releases the key.
 export const released: unique symbol = Symbol("released")
 const release = Exit.fail(released)
-// The platform's mark on a request that it has answered, as it has inside the middleware of `HttpServer.serve`.
-const handled = Symbol.for("@effect/platform/HttpApp/handled")
 const handlers = HttpApp.currentPreResponseHandlers
 
 /** One run of an app inside the guard. The guard sees only what to store; what the first caller gets waits here. */
 export class FirstRun {
   /** The first caller's answer, once the app has run. */
   answer: App | undefined = undefined
+  /** Set if the key was released for a redirect. */
+  redirect: StoredResponse | undefined = undefined
   #recording: Recording | undefined = undefined
   #outerHandlersPaused = false
   readonly #request: HttpServerRequest
   readonly #settings: Settings
   readonly #context: Context.Context<never>
   readonly #keyed: boolean
+  readonly #credentials: StoredCredentials | undefined
 
-  constructor(request: HttpServerRequest, settings: Settings, context: Context.Context<never>, keyed: boolean) {
+  constructor(
+    request: HttpServerRequest,
+    settings: Settings,
+    context: Context.Context<never>,
+    keyed: boolean,
+    credentials: StoredCredentials | undefined
+  ) {
     this.#request = request
     this.#settings = settings
     this.#context = context
     this.#keyed = keyed
+    this.#credentials = credentials
   }
 
   /**
@@ -57,8 +67,10 @@ export class FirstRun {
       onSuccess: (response) => this.#finish(response, outer),
       onFailure: (cause) => {
         this.answer = Exit.failCause(cause)
+        // An HttpApi can declare an inner guard's error as one of its own.
+        if (Array.from(Cause.failures(cause)).some(isIdempotencyError)) return release
         return Effect.flatMap(Effect.exit(respond(cause)), (exit) =>
-          Exit.isFailure(exit) || this.#settings.releaseOn(exit.value.status)
+          Exit.isFailure(exit) || this.#releases(exit.value)
             ? release
             : // As a final error, which undoes the writes of the guard's transaction.
               Effect.flatMap(this.#finish(exit.value, outer), Effect.fail)
@@ -79,7 +91,7 @@ export class FirstRun {
   #finish(response: HttpServerResponse, outer: Option.Option<HttpApp.PreResponseHandler>): Stored {
     return Effect.withFiberRuntime((fiber) => {
       const all = fiber.getFiberRef(handlers)
-      if (Option.isNone(all) || handled in this.#request) return this.#judge(response)
+      if (Option.isNone(all)) return this.#judge(response)
       this.#outerHandlersPaused = true
       return FiberRef.set(handlers, outer).pipe(
         Effect.zipRight(all.value(this.#request, response)),
@@ -88,14 +100,22 @@ export class FirstRun {
     })
   }
 
+  #releases(response: HttpServerResponse): boolean {
+    if (!this.#settings.releaseOn(response.status)) return isRefusal(this.#request, response)
+    if (response.status >= 300 && response.status < 400) this.redirect = this.#store(response, {})
+    return true
+  }
+
+  #store(response: HttpServerResponse, body: Parameters<typeof store>[1]): StoredResponse {
+    return store(response, this.#credentials === undefined ? body : { ...body, credentials: this.#credentials })
+  }
+
   #judge(response: HttpServerResponse): Stored {
-    const sent = handled in this.#request
     // First, because a raw web Response brings a status of its own.
-    return andThen(sent ? Exit.succeed(response) : withPlainBody(response), (plain) => {
+    return andThen(withPlainBody(response), (plain) => {
       this.answer = Exit.succeed(plain)
-      if (this.#settings.releaseOn(plain.status)) return release
-      if (!this.#keyed || plain.body._tag === "Empty") return Exit.succeed(store(plain, {}))
-      if (sent && plain.body._tag !== "Uint8Array") return Exit.succeed(store(plain, { dropped: true }))
+      if (this.#releases(plain)) return release
+      if (!this.#keyed || plain.body._tag === "Empty") return Exit.succeed(this.#store(plain, {}))
       return this.#capture(plain)
     })
   }
@@ -107,16 +127,16 @@ export class FirstRun {
     const length = body._tag === "Stream" ? Number(response.headers["content-length"]) : body.body.length
     if (length > maxBytes) {
       const warning = `The response was not stored, because it is larger than maxResultBytes (${maxBytes}). Retries get 410`
-      return Effect.as(Effect.logWarning(warning), store(response, { dropped: true }))
+      return Effect.as(Effect.logWarning(warning), this.#store(response, { dropped: true }))
     }
-    if (body._tag !== "Stream") return Exit.succeed(store(response, storeBody(body.body)))
+    if (body._tag !== "Stream") return Exit.succeed(this.#store(response, storeBody(body.body)))
     // In the request's context, so that nothing which outlives the guard's transaction holds on to it.
     return record(response, body.stream, policy, maxBytes).pipe(
       Effect.mapInputContext(() => this.#context as Context.Context<Storage>),
       Effect.map((recording) => {
         this.#recording = recording
         this.answer = recording.start
-        return store(response, { streamed: recording.id })
+        return this.#store(response, { streamed: recording.id })
       }),
       Effect.uninterruptible
     )

@@ -1,9 +1,11 @@
 import type { HttpServerRequest } from "@effect/platform/HttpServerRequest"
 import * as Effect from "effect/Effect"
 import { type AnyPolicy, checkPolicy } from "../../guard/Call.js"
+import { type Space, spaceOf } from "../../guard/Space.js"
 import { type DurationInput, toCount } from "../../internal/options.js"
 import type { TransactionChoice } from "../../Options.js"
-import { isTransient } from "./protocol.js"
+import { asksToResend, isTransient } from "./protocol.js"
+import { bodies } from "./Recording.js"
 import { StoredResponse } from "./storedResponse.js"
 
 /** Names the authenticated caller, from the request or from a service that authentication provides. */
@@ -13,14 +15,21 @@ export type Principal<E, R> =
 
 /** The options that both server forms take. */
 export interface GuardOptions<E = never, R = never, T extends TransactionChoice = never> {
+  /** Which application this is, so that two on one store never get each other's responses. `null` opts out. */
+  readonly name: string | null
   /**
-   * The authenticated caller, so that one caller never gets another's response. `null` if there is only one. A replay
-   * skips everything inside the guard, so never take it from a header that nothing before the guard has checked.
+   * The authenticated caller, so that one caller never gets another's response. `null` if there is only one. Unless it
+   * comes from a service that authentication provided, a replay also needs the first request's cookies, tokens and keys.
    */
   readonly principal: Principal<E, R> | null
-  /** Which statuses free the key for a retry. All others are stored and replayed. Default `isTransient`. */
+  /** Says that a gateway has authenticated every request, so a retry may come with other credentials. Default false. */
+  readonly authenticatedOutside?: boolean | undefined
+  /**
+   * Which statuses free the key for a retry. Default `isTransient`. One that asks for the request to be sent again in
+   * another way, such as 308 or 428, always does. All others are stored and replayed.
+   */
   readonly releaseOn?: ((status: number) => boolean) | undefined
-  /** A keyed request with a larger body gets 413. The body is held in memory. Default 10 MiB. */
+  /** A keyed body is held in memory. One past this, or past a smaller `MaxBodySize`, gets 413. Default 10 MiB. */
   readonly maxBodyBytes?: number | undefined
   /** A larger response reaches its first caller but is not kept, and retries get 410. Default: the Layer's, 1 MiB. */
   readonly maxResultBytes?: number | undefined
@@ -40,8 +49,10 @@ export interface GuardOptions<E = never, R = never, T extends TransactionChoice 
 
 /** `GuardOptions`, checked and with their defaults. */
 export interface Settings {
+  readonly space: Space
   readonly policy: AnyPolicy
-  readonly principal: ((request: HttpServerRequest) => unknown) | null
+  readonly principal: Principal<unknown, unknown> | null
+  readonly authenticatedOutside: boolean
   readonly releaseOn: (status: number) => boolean
   readonly maxBodyBytes: number
 }
@@ -54,16 +65,20 @@ export const toSettings = (options: GuardOptions<unknown, unknown, TransactionCh
       "principal must name the authenticated caller, as a function of the request or an Effect, or be null if there is only one"
     )
   }
+  const { authenticatedOutside = false, name } = options
+  if (name === bodies.name) throw new TypeError(`name cannot be "${name}", under which streamed bodies are stored`)
+  if (typeof authenticatedOutside !== "boolean") throw new TypeError("authenticatedOutside must be true or false")
   if (typeof releaseOn !== "function") throw new TypeError("releaseOn must be a function of the status")
   const { maxBodyBytes = 10 << 20, retention = "24 hours", wait = "0 millis" } = options
   const limits = { claimTtl, retention, wait, grace, maxRun, maxResultBytes }
   const policy = { ...limits, transaction, success: StoredResponse, failure: StoredResponse }
   checkPolicy(policy)
   return {
+    space: spaceOf("http", name),
     policy,
-    // A Context.Tag is both an Effect and a class.
-    principal: Effect.isEffect(principal) ? () => principal : principal,
-    releaseOn,
+    principal,
+    authenticatedOutside,
+    releaseOn: (status) => asksToResend(status) || releaseOn(status),
     maxBodyBytes: toCount("maxBodyBytes", maxBodyBytes)
   }
 }

@@ -1,9 +1,11 @@
 import * as HttpApp from "@effect/platform/HttpApp"
+import { HttpServerRequest } from "@effect/platform/HttpServerRequest"
 import * as Respondable from "@effect/platform/HttpServerRespondable"
 import * as HttpServerResponse from "@effect/platform/HttpServerResponse"
 import * as Data from "effect/Data"
 import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
+import * as Option from "effect/Option"
 import { type IdempotencyError, isIdempotencyError } from "../../Errors.js"
 
 export const problemJson = "application/problem+json"
@@ -16,6 +18,7 @@ export const kinds = {
   "response-unavailable": { status: 410, title: "The response to this request was not kept" },
   "body-too-large": { status: 413, title: "The request body is too large" },
   "key-reused": { status: 422, title: "Idempotency-Key was used for another request" },
+  "credentials-changed": { status: 422, title: "Idempotency-Key was used with other credentials" },
   "no-principal": { status: 500, title: "The caller could not be named" },
   "storage-unavailable": { status: 503, title: "Idempotency-Key cannot be checked now" },
   "claim-lost": { status: 503, title: "The request was not confirmed" }
@@ -130,6 +133,24 @@ export const refuse = (error: IdempotencyError): Effect.Effect<Refusal> => {
   return Effect.as(Effect.logError(advice ?? error.message), refusal)
 }
 
+// On the request's source, which every copy of the request and every fiber of its handler share.
+const refused = Symbol.for("effect-idempotency/refused")
+
+/** Notes that an error which this request answers with is not the handler's own verdict, and must not be stored. */
+export const markRefused = (request: HttpServerRequest): void => {
+  Object.assign(request.source as object, { [refused]: true })
+}
+
+/** Whether a response stands for an inner guard's error: as a `Problem`, or as whatever middleware made of one. */
+export const isRefusal = (request: HttpServerRequest, response: HttpServerResponse.HttpServerResponse): boolean => {
+  const { body, headers, status } = response
+  if (status < 400) return false
+  if (refused in (request.source as object)) return true
+  return (
+    headers["content-type"] === problemJson && body._tag === "Uint8Array" && Buffer.from(body.body).includes(typePrefix)
+  )
+}
+
 /**
  * Turns the guard's errors into a `Problem`, which answers with the right status and `Retry-After`. An `HttpApi`
  * endpoint declares it through `acceptsKey` or `idempotent`. The handler's own errors pass through.
@@ -141,14 +162,17 @@ export const orProblem = <A, E, R>(
   self: Effect.Effect<A, E, R>
 ): Effect.Effect<A, Exclude<E, IdempotencyError> | Problem, R> =>
   Effect.catchIf(self, isIdempotencyError, (error) =>
-    Effect.flatMap(refuse(error as IdempotencyError), ({ detail, reason, retryAfter }) => {
+    Effect.gen(function* () {
+      const { detail, reason, retryAfter } = yield* refuse(error as IdempotencyError)
+      const request = yield* Effect.serviceOption(HttpServerRequest)
+      if (Option.isSome(request)) markRefused(request.value)
       const problem = new Problem({ reason, detail })
-      if (retryAfter === undefined) return problem
       // HttpApi encodes a declared error without headers.
       const addHeader: HttpApp.PreResponseHandler = (_, response) =>
         response.status === problem.status
           ? HttpServerResponse.setHeader(response, "retry-after", String(retryAfter))
           : response
-      return Effect.zipRight(HttpApp.appendPreResponseHandler(addHeader), problem)
+      if (retryAfter !== undefined) yield* HttpApp.appendPreResponseHandler(addHeader)
+      return yield* problem
     })
   ) as Effect.Effect<A, Exclude<E, IdempotencyError> | Problem, R>

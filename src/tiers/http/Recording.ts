@@ -11,7 +11,7 @@ import * as Stream from "effect/Stream"
 import { randomUUID } from "node:crypto"
 import type { StorageError } from "../../Errors.js"
 import type { AnyPolicy } from "../../guard/Call.js"
-import { spaceOf } from "../../guard/Space.js"
+import { type Space, spaceOf } from "../../guard/Space.js"
 import { guard } from "../../Idempotency.js"
 import * as Storage from "../../Storage.js"
 import { Bytes } from "./Bytes.js"
@@ -32,7 +32,10 @@ export interface Recording {
 const notStored =
   "A streamed response was not stored: it broke off, passed maxResultBytes or maxRun, or storage failed. Retries get 410"
 
-const keyOf = (id: string): string => spaceOf("http", "body").key(id) as string
+/** Where every application stores what has no room in a request's own record: streamed bodies and redirects. */
+export const bodies: Space = spaceOf("http", "body")
+
+const keyOf = (id: string): string => bodies.key(id) as string
 
 /** Claims the body's record, so that from the request's confirm onwards a retry can tell "not yet" from "never". */
 export const record = (
@@ -58,7 +61,7 @@ export const record = (
     const abandon = (): void => finish(false)
 
     const request = {
-      space: spaceOf("http", "body"),
+      space: bodies,
       policy: { ...policy, success: StoredBody, failure: undefined, transaction: "outside" as const },
       key: keyOf(id),
       fingerprint: undefined

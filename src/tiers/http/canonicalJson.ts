@@ -1,3 +1,6 @@
+import { sortByName, type Steps } from "./steps.js"
+import { endsInHighSurrogate, pieceLength, type Text, TextWriter } from "./Text.js"
+
 const maxDepth = 500
 const maxValues = 1_000_000
 // A longer exponent could not be added to exactly.
@@ -9,16 +12,17 @@ const literals = ["true", "false", "null"]
 const code = (character: string): number => character.charCodeAt(0)
 const [quote, backslash, comma, colon, zero] = [code('"'), code("\\"), code(","), code(":"), code("0")]
 const [openArray, closeArray, openObject, closeObject] = [code("["), code("]"), code("{"), code("}")]
+const [firstLetter, letterU] = [code("a"), code("u")]
 
 /**
  * One spelling for each JSON value; none for text that is not JSON, nests deeper than 500 or holds over a million values.
- * `JSON.parse` cannot serve: it rounds numbers to doubles and drops repeated names. Digests of this form are stored, so
- * it can never change.
+ * `JSON.parse` cannot serve: it rounds numbers to doubles, drops repeated names and cannot pause. Digests of this form
+ * are stored, so it can never change.
  */
-export const canonicalJson = (text: string): string | undefined => {
+export function* canonicalJson(text: string): Steps<Text | undefined> {
   const reader = new Reader(text)
   try {
-    const value = reader.value(0)
+    const value = reader.shortValue() ?? (yield* reader.longValue(0))
     return Number.isNaN(reader.peek()) ? value : undefined
   } catch (error) {
     if (error instanceof SyntaxError) return undefined
@@ -26,15 +30,13 @@ export const canonicalJson = (text: string): string | undefined => {
   }
 }
 
-export type Named = readonly [name: string, ...rest: Array<string>]
-
-/** By UTF-16 code unit, which no locale changes. */
-export const byName = (a: Named, b: Named): number => (a[0] < b[0] ? -1 : a[0] > b[0] ? 1 : 0)
-
+// A generator costs more than most values do, so those that need no pause are read by plain methods.
 class Reader {
   readonly #text: string
   #at = 0
   #values = 0
+  #pauseAt = pieceLength
+  #escaped = false
 
   constructor(text: string) {
     this.#text = text
@@ -42,16 +44,27 @@ class Reader {
 
   /** The next character that is not white space; NaN at the end. */
   peek(): number {
-    let next = this.#text.charCodeAt(this.#at)
-    while (next === 0x20 || next === 0x0a || next === 0x0d || next === 0x09) next = this.#text.charCodeAt(++this.#at)
+    const text = this.#text
+    let at = this.#at
+    let next = text.charCodeAt(at)
+    while (next === 0x20 || next === 0x0a || next === 0x0d || next === 0x09) next = text.charCodeAt(++at)
+    this.#at = at
     return next
   }
 
-  value(depth: number): string {
+  /** The next value, unless it is one for `longValue`. */
+  shortValue(): string | undefined {
     if (++this.#values > maxValues) throw new SyntaxError()
     const first = this.peek()
-    if (first === quote) return this.#string()
-    if (first !== openArray && first !== openObject) return this.#number() ?? this.#literal()
+    if (first === quote) return this.#shortString()
+    if (first === openArray || first === openObject) return undefined
+    return first < firstLetter ? this.#number() : this.#literal()
+  }
+
+  /** An array, an object or a long string. */
+  longValue(depth: number): Steps<Text> {
+    const first = this.peek()
+    if (first === quote) return this.#longString()
     if (depth === maxDepth) throw new SyntaxError()
     this.#at++
     return first === openArray ? this.#array(depth + 1) : this.#object(depth + 1)
@@ -67,48 +80,88 @@ class Reader {
     if (!this.#take(expected)) throw new SyntaxError()
   }
 
-  #array(depth: number): string {
+  #shouldPause(): boolean {
+    if (this.#at < this.#pauseAt) return false
+    this.#pauseAt = this.#at + pieceLength
+    return true
+  }
+
+  *#array(depth: number): Steps<Text> {
     if (this.#take(closeArray)) return "[]"
-    const items: Array<string> = []
-    do items.push(this.value(depth))
-    while (this.#take(comma))
+    const items = new TextWriter()
+    let before = "["
+    do {
+      items.add(before).add(this.shortValue() ?? (yield* this.longValue(depth)))
+      before = ","
+      if (this.#shouldPause()) yield
+    } while (this.#take(comma))
     this.#expect(closeArray)
-    return `[${join(items)}]`
+    return items.add("]").text
   }
 
   // The sort is stable, so a repeated name keeps every value, in order.
-  #object(depth: number): string {
+  *#object(depth: number): Steps<Text> {
     if (this.#take(closeObject)) return "{}"
-    const members: Array<Named> = []
+    const members: Array<readonly [name: string, value: Text]> = []
     do {
       if (this.peek() !== quote) throw new SyntaxError()
-      const name = this.#string()
+      const name = this.#shortString() ?? (yield* this.#longString())
       this.#expect(colon)
-      members.push([name, this.value(depth)])
+      members.push([name, this.shortValue() ?? (yield* this.longValue(depth))])
+      if (this.#shouldPause()) yield
     } while (this.#take(comma))
     this.#expect(closeObject)
-    return `{${join(members.sort(byName).map((member) => `${member[0]}:${member[1]}`))}}`
+    const sorted = yield* sortByName(members)
+    const written = new TextWriter()
+    for (let index = 0; index < sorted.length; index++) {
+      const member = sorted[index]!
+      written.add(`${index === 0 ? "{" : ","}${member[0]}:`).add(member[1])
+      if (index % 256 === 255) yield
+    }
+    return written.add("}").text
   }
 
-  #string(): string {
+  /** Where a string's closing quote is; or where its next piece starts, which is never within an escape. */
+  #endOfPiece(start: number): number {
     const text = this.#text
-    let end = this.#at + 1
-    let escaped = false
-    for (let next = text.charCodeAt(end); next !== quote; next = text.charCodeAt(++end)) {
+    const limit = start + pieceLength
+    let end = start
+    this.#escaped = false
+    for (let next = text.charCodeAt(end); next !== quote && end < limit; next = text.charCodeAt(++end)) {
       if (!(next >= 0x20)) throw new SyntaxError()
       if (next !== backslash) continue
-      escaped = true
-      end++
+      this.#escaped = true
+      end += text.charCodeAt(end + 1) === letterU ? 5 : 1
     }
-    const token = text.slice(this.#at, (this.#at = end + 1))
-    return escaped ? JSON.stringify(JSON.parse(token)) : token
+    return end
+  }
+
+  #shortString(): string | undefined {
+    const end = this.#endOfPiece(this.#at + 1)
+    if (this.#text.charCodeAt(end) !== quote) return undefined
+    const token = this.#text.slice(this.#at, (this.#at = end + 1))
+    return this.#escaped ? JSON.stringify(JSON.parse(token)) : token
+  }
+
+  *#longString(): Steps<string> {
+    let written = '"'
+    // Half of a surrogate pair waits for the next piece, or it would be written as an escape.
+    let half = ""
+    for (this.#at++; this.#text.charCodeAt(this.#at) !== quote; yield) {
+      const piece = this.#text.slice(this.#at, (this.#at = this.#endOfPiece(this.#at)))
+      const value = half + (JSON.parse(`"${piece}"`) as string)
+      half = endsInHighSurrogate(value, value.length) ? value.slice(-1) : ""
+      written += JSON.stringify(value.slice(0, value.length - half.length)).slice(1, -1)
+    }
+    this.#at++
+    return written + JSON.stringify(half).slice(1)
   }
 
   // Exactly, as its significant digits and a power of ten: 4200, 4200.0 and 4.2e3 are all 42e2.
-  #number(): string | undefined {
+  #number(): string {
     numberToken.lastIndex = this.#at
     const match = numberToken.exec(this.#text)
-    if (match === null) return undefined
+    if (match === null) throw new SyntaxError()
     this.#at = numberToken.lastIndex
     const fraction = match[3] ?? ""
     const exponent = match[4] ?? "0"
@@ -129,13 +182,4 @@ class Reader {
     this.#at += literal.length
     return literal
   }
-}
-
-// Array.join copies its items, which at every level would multiply the work by the depth. Adding strings only links
-// them, but a link costs more than a short item, so runs of short items are copied all the same.
-const join = (items: ReadonlyArray<string>): string => {
-  if (items.length > 8 && items.every((item) => item.length < 256)) return items.join(",")
-  let text = items[0]!
-  for (let index = 1; index < items.length; index++) text += `,${items[index]}`
-  return text
 }

@@ -49,6 +49,10 @@ interface Client {
   readonly postprocess: HttpClient.HttpClient.Postprocess<unknown, unknown>
 }
 
+// The request is in flight or was put off, or a proxy got no answer: 520 to 524 are Cloudflare's 502 and 504. Not 500,
+// which is the application's own failure and would most likely come again.
+const retriedStatuses = new Set([408, 409, 425, 429, 502, 503, 504, 520, 521, 522, 523, 524])
+
 const firstPause = 100
 const longestPause = 5000
 const maxReadAhead = 1 << 20
@@ -88,8 +92,9 @@ const setKey = (request: ClientRequest, key: string): Effect.Effect<ClientReques
 }
 
 /**
- * Gives each request an `Idempotency-Key`, unless it has one or is inside `withKey`, and sends it again under that key after a connection
- * error, a timeout, 409 or 503. It honours `Retry-After`. At its bound, the last response or error comes out.
+ * Gives each request an `Idempotency-Key`, unless it has one or is inside `withKey`. It sends it again under that key
+ * after a connection error, a timeout, a proxy's error such as 502, or a status that means "later", such as 409 or 503.
+ * It honours `Retry-After`. At its bound, the last response or error comes out.
  * Use it only for servers that honour the header. A streamed request body is sent once.
  *
  * @example
@@ -155,7 +160,7 @@ const responseOf = (attempt: Attempt): ClientResponse | undefined => {
 
 const isWorthRetrying = (attempt: Attempt): boolean => {
   const status = responseOf(attempt)?.status
-  if (status !== undefined) return status === 409 || status === 503
+  if (status !== undefined) return retriedStatuses.has(status)
   const error = Either.merge(attempt)
   return Cause.isTimeoutException(error) || (isHttpClientError(error) && error.reason === "Transport")
 }
@@ -167,7 +172,9 @@ const canResend = (body: HttpBody): boolean =>
 /** In milliseconds. The header holds seconds or a date. */
 const retryAfter = (response: ClientResponse | undefined, now: number): number => {
   const header = response?.headers["retry-after"] ?? ""
-  return (/^\d+(\.\d+)?$/.test(header) ? Number(header) * 1000 : Date.parse(header) - now) || 0
+  if (/^\d+(\.\d+)?$/.test(header)) return Number(header) * 1000
+  // HTTP's dates are all in GMT, but the asctime form does not say so, and would be read as local time.
+  return Date.parse(/:\d\d \d{4}$/.test(header) ? `${header} GMT` : header) - now || 0
 }
 
 /** Reads a short body now, so that a connection which breaks in the middle of it is retried too. */

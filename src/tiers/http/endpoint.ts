@@ -4,11 +4,17 @@ import * as HttpApiSchema from "@effect/platform/HttpApiSchema"
 import * as OpenApi from "@effect/platform/OpenApi"
 import * as Context from "effect/Context"
 import { identity } from "effect/Function"
+import * as Predicate from "effect/Predicate"
 import * as Schema from "effect/Schema"
 import { kinds, Problem, problemJson, type Reason, toBody, typePrefix } from "./Problem.js"
-import { isTransient, keyHeader, maxKeyLength } from "./protocol.js"
+import { asksToResend, isTransient, keyHeader, maxKeyLength } from "./protocol.js"
 
 const reasons = Object.keys(kinds) as Array<Reason>
+
+// By its tag, as the Problem may come from another installed copy of this package.
+const ProblemFromSelf = Schema.declare((value): value is Problem => Predicate.isTagged(value, "IdempotencyProblem"), {
+  identifier: "IdempotencyProblem"
+})
 
 // HttpApi takes an error's status from its Schema, so each status has its own.
 const schemaFor = (status: number): Schema.Schema<Problem, unknown> => {
@@ -20,7 +26,7 @@ const schemaFor = (status: number): Schema.Schema<Problem, unknown> => {
     status: Schema.Literal(status),
     detail: Schema.String
   }).annotations({ identifier: `IdempotencyProblem${status}` })
-  return Schema.transform(body, Schema.instanceOf(Problem), {
+  return Schema.transform(body, ProblemFromSelf, {
     decode: ({ detail, type }) => new Problem({ reason: type.slice(typePrefix.length) as Reason, detail }),
     encode: toBody
   })
@@ -92,7 +98,8 @@ const document = (operation: Operation, required: boolean, replays: boolean): Op
         "Retry-After": header("Seconds to wait before a retry with the same key", { type: "integer" })
       }),
       ...(replays &&
-        !isTransient(status) && {
+        !isTransient(status) &&
+        !asksToResend(status) && {
           "Idempotent-Replayed": header("Set on a replay", { type: "string", enum: ["true"] })
         })
     }

@@ -3,7 +3,9 @@ import * as HttpApiBuilder from "@effect/platform/HttpApiBuilder"
 import type * as HttpApiEndpoint from "@effect/platform/HttpApiEndpoint"
 import type * as HttpApiGroup from "@effect/platform/HttpApiGroup"
 import type { HttpApiMiddleware } from "@effect/platform/HttpApiMiddleware"
+import * as HttpApiSchema from "@effect/platform/HttpApiSchema"
 import type * as HttpRouter from "@effect/platform/HttpRouter"
+import type * as Multipart from "@effect/platform/Multipart"
 import * as Chunk from "effect/Chunk"
 import * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
@@ -44,7 +46,7 @@ const copy = <A extends object>(self: A, changes: Partial<A>): A =>
  *
  * @example
  * HttpApiBuilder.group(api, "payments", (handlers) =>
- *   handlers.handle("pay", pay).pipe(HttpTier.guardHandlers(api, { principal: CurrentUser }))
+ *   handlers.handle("pay", pay).pipe(HttpTier.guardHandlers(api, { name: "shop", principal: CurrentUser }))
  * )
  */
 export const guardHandlers = <
@@ -79,7 +81,8 @@ export const guardHandlers = <
         {
           app: yield* bareRoute(handlers, item),
           respond: (cause) => encodeErrors(Effect.failCause(cause)),
-          required: Context.unsafeGet(endpoint.annotations, KeyRequired)
+          required: Context.unsafeGet(endpoint.annotations, KeyRequired),
+          maxBodySize: multipartLimits(endpoint)?.maxTotalSize
         },
         settings
       )
@@ -103,6 +106,11 @@ export const guardHandlers = <
 
 const isDeclared = (item: Item): boolean =>
   [...(item.endpoint as Endpoint).middlewares].some((tag) => tag.key === NeedsGuardHandlers.key)
+
+const multipartLimits = ({ payloadSchema }: Endpoint): Multipart.withLimits.Options | undefined => {
+  const ast = Option.getOrUndefined(payloadSchema)?.ast
+  return ast && (HttpApiSchema.getMultipart(ast) ?? HttpApiSchema.getMultipartStream(ast))
+}
 
 /** The platform's own route for a handler (decode, run, encode), built on a router of its own and without middleware. */
 const bareRoute = Effect.fnUntraced(function* (handlers: AnyHandlers, item: Item) {

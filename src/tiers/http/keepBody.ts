@@ -9,7 +9,7 @@ import * as Stream from "effect/Stream"
 import { Readable } from "node:stream"
 import { partsOf } from "./multipart.js"
 
-const kept = Symbol("effect-idempotency/body")
+const kept = Symbol.for("effect-idempotency/body")
 
 interface Kept {
   readonly bytes: Buffer

@@ -43,7 +43,7 @@ const respond: Respond = (cause) => {
  * Put authentication outside it, and whatever turns errors into responses inside it.
  *
  * @example
- * routes.pipe(HttpRouter.use(HttpTier.withIdempotency({ principal: CurrentUser })), HttpRouter.use(authenticate))
+ * routes.pipe(HttpRouter.use(HttpTier.withIdempotency({ name: "shop", principal: CurrentUser })), HttpRouter.use(authenticate))
  */
 export const withIdempotency: Middleware = dual(2, (app: App, options: Options<unknown, unknown, TransactionChoice>) =>
   guardRequest(

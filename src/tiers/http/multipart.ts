@@ -11,10 +11,13 @@ export const parseMediaType = (header: string | undefined): MIMEType | undefined
   }
 }
 
-/** The parts of a whole multipart body, by the platform's parser. */
+export const isJson = (essence: string): boolean => essence.endsWith("/json") || essence.endsWith("+json")
+
+/** The parts of a whole multipart body, by the platform's parser. `feed` hands it the bytes. */
 export const partsOf = (
   body: Buffer,
-  contentType: string | undefined
+  contentType: string | undefined,
+  feed: (bytes: Buffer) => Stream.Stream<Uint8Array> = Stream.succeed
 ): Stream.Stream<Multipart.Part, Multipart.MultipartError> => {
   const boundary = parseMediaType(contentType)?.params.get("boundary")
   // That parser spins for ever on a file that never ends, so it sees only a body that stops at its closing delimiter.
@@ -24,7 +27,7 @@ export const partsOf = (
   const end = body.indexOf(`\r\n${closing}`)
   if (end === -1) return malformed("has no closing boundary")
   return Stream.pipeThroughChannel(
-    Stream.sync(() => Buffer.concat([body.subarray(0, end), Buffer.from(`\r\n${closing}\r\n`)])),
+    Stream.suspend(() => feed(Buffer.concat([body.subarray(0, end), Buffer.from(`\r\n${closing}\r\n`)]))),
     Multipart.makeChannel({ "content-type": `multipart/form-data; boundary="${boundary}"` })
   )
 }

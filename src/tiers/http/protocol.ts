@@ -22,6 +22,14 @@ export const isTransient = (status: number): boolean =>
   status === 425 ||
   status === 429
 
+// Not 302 or 303, which after a POST say where its result is.
+const resendStatuses = new Set([
+  301, 307, 308, 401, 405, 407, 411, 412, 413, 414, 415, 417, 421, 425, 426, 428, 431, 505, 511
+])
+
+/** Whether a status says that the request was not processed, and is to be sent to another place or in another way. */
+export const asksToResend = (status: number): boolean => resendStatuses.has(status)
+
 const missing: Refusal = {
   reason: "missing-key",
   detail: "This operation needs an Idempotency-Key header. Send a new UUID, and the same one with each retry."

@@ -40,20 +40,17 @@ const fromNode = (source: Readable, limit: number): Effect.Effect<Buffer | Refus
     if (source.destroyed) return resume(Exit.succeed(incomplete))
     const bytes = new Bytes()
     const onData = (chunk: Buffer): void => {
-      if (bytes.length + chunk.length <= limit) return bytes.add(chunk)
-      // The stream flows on into nothing, so that the client gets to read the response.
-      source.off("data", onData)
-      finish(tooLarge(limit))
+      if (bytes.length + chunk.length <= limit) bytes.add(chunk)
+      else finish(tooLarge(limit))
     }
-    let finished = false
+    const onEnd = (): void => finish(bytes.all)
+    const onClose = (): void => finish(incomplete)
+    // A refused body flows on into nothing, so that the client gets to read the response. No listener keeps its bytes.
     const finish = (result: Buffer | Refusal): void => {
-      if (finished) return
-      finished = true
+      source.off("data", onData).off("end", onEnd).off("close", onClose)
       resume(Exit.succeed(result))
     }
-    source.on("data", onData)
-    source.on("end", () => finish(bytes.all))
-    source.on("close", () => finish(incomplete))
+    source.on("data", onData).on("end", onEnd).on("close", onClose)
   })
 
 // From a clone, so that a handler can still pass the Request itself on.

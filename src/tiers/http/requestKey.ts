@@ -4,8 +4,9 @@ import * as Cause from "effect/Cause"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import * as Fiber from "effect/Fiber"
+import { globalValue } from "effect/GlobalValue"
 import * as HashSet from "effect/HashSet"
-import { KeyReused } from "../../Errors.js"
+import * as Predicate from "effect/Predicate"
 import type { AmbientKey } from "../Command.js"
 import { Problem } from "./Problem.js"
 import { keyHeader, parseKey } from "./protocol.js"
@@ -16,7 +17,7 @@ interface Uses {
 }
 
 // By the request's source, which a mounted router's copy of the request shares.
-const requests = new WeakMap<object, Map<string, Uses>>()
+const requests = globalValue("effect-idempotency/requestKeys", () => new WeakMap<object, Map<string, Uses>>())
 
 const usesOf = (request: HttpServerRequest, key: string): Uses => {
   const source = request.source as object
@@ -53,7 +54,7 @@ const use: AmbientKey<never, HttpServerRequest>["use"] = (key, call) =>
       Effect.sync(() => uses.running--)
     )
     return Effect.flatMap(Effect.exit(ended), (exit) => {
-      const clashed = Exit.isFailure(exit) && Cause.squash(exit.cause) instanceof KeyReused
+      const clashed = Exit.isFailure(exit) && Predicate.isTagged(Cause.squash(exit.cause), "KeyReused")
       if (uses.succeeded || (clashed && (overlaps || uses.running > 0))) return usedTwice(key)
       uses.succeeded = Exit.isSuccess(exit)
       return exit

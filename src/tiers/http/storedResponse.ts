@@ -1,11 +1,18 @@
 import * as HttpServerResponse from "@effect/platform/HttpServerResponse"
 import * as Schema from "effect/Schema"
 import { isUtf8 } from "node:buffer"
+import type { Entry } from "../../Storage.js"
 
 /** A body as it is stored: as text where that loses nothing. With neither field there is no body. */
 export interface StoredBody {
   readonly text?: string | undefined
   readonly base64?: string | undefined
+}
+
+/** Which credentials a request had, and one digest of their values. */
+export interface StoredCredentials {
+  readonly names: ReadonlyArray<string>
+  readonly digest: string
 }
 
 /** A response as it is stored. Later versions must read what this one wrote. */
@@ -17,6 +24,8 @@ export interface StoredResponse extends StoredBody {
   readonly streamed?: string | undefined
   /** The body was not kept. */
   readonly dropped?: true | undefined
+  /** What a retry must show to get this response. */
+  readonly credentials?: StoredCredentials | undefined
 }
 
 const bodyFields = { text: Schema.optional(Schema.String), base64: Schema.optional(Schema.String) }
@@ -29,8 +38,17 @@ export const StoredResponse: Schema.Schema<StoredResponse> = Schema.Struct({
   headers: Schema.Record({ key: Schema.String, value: Schema.String }),
   ...bodyFields,
   streamed: Schema.optional(Schema.String),
-  dropped: Schema.optional(Schema.Literal(true))
+  dropped: Schema.optional(Schema.Literal(true)),
+  credentials: Schema.optional(Schema.Struct({ names: Schema.Array(Schema.String), digest: Schema.String }))
 })
+
+const isStoredResponse = Schema.is(StoredResponse)
+
+/** The response that a record holds, if it holds one. */
+export const responseIn = (entry: Entry | undefined): StoredResponse | undefined => {
+  const value = entry?.outcome !== undefined && "value" in entry.outcome ? entry.outcome.value : undefined
+  return isStoredResponse(value) ? value : undefined
+}
 
 // Cookies, and what belongs to one connection (RFC 9110, 7.6.1). The length follows from the body.
 const notKept = new Set([
@@ -59,7 +77,7 @@ export const storeBody = (bytes: Uint8Array): StoredBody => {
 
 export const store = (
   response: HttpServerResponse.HttpServerResponse,
-  body: Pick<StoredResponse, "text" | "base64" | "streamed" | "dropped">
+  rest: Omit<StoredResponse, "status" | "statusText" | "headers">
 ): StoredResponse => {
   const { status, statusText } = response
   const perConnection = response.headers["connection"]?.split(",").map((name) => name.trim().toLowerCase())
@@ -68,7 +86,7 @@ export const store = (
     const name = given.toLowerCase()
     if (!notKept.has(name) && !perConnection?.includes(name)) headers[name] = String(response.headers[given])
   }
-  return statusText === undefined ? { status, headers, ...body } : { status, statusText, headers, ...body }
+  return statusText === undefined ? { status, headers, ...rest } : { status, statusText, headers, ...rest }
 }
 
 export const restore = (

@@ -28,7 +28,7 @@ process.on("disconnect", () => process.exit())
 
 HttpRouter.empty.pipe(
   HttpRouter.post("/payments", pay),
-  HttpRouter.use(HttpTier.withIdempotency({ principal: null, required: true })),
+  HttpRouter.use(HttpTier.withIdempotency({ name: "shop", principal: null, required: true })),
   HttpServer.serve(),
   Layer.provide(NodeHttpServer.layer(() => server, { host: "127.0.0.1", port: 0 })),
   Layer.provide(storage),

@@ -13,7 +13,8 @@ import {
   Multipart,
   OpenApi
 } from "@effect/platform"
-import { Effect, Layer, Schema } from "effect"
+import { Effect, Layer, Option, Schema } from "effect"
+import { KeyReused } from "effect-idempotency"
 import * as HttpTier from "effect-idempotency/http"
 import * as MemoryStorage from "effect-idempotency/memory"
 import { expect, it } from "vitest"
@@ -36,7 +37,7 @@ const api = HttpApi.make("shop")
   .addError(Declined)
   .prefix("/v1")
 
-const live = (guard = HttpTier.guardHandlers(api, { principal: User })) => {
+const live = (guard = HttpTier.guardHandlers(api, { name: "shop", principal: User })) => {
   let run = 0
   return HttpApiBuilder.group(api, "orders", (handlers) =>
     handlers
@@ -81,7 +82,7 @@ it("lets the derived client give its own key to an endpoint that declares no hea
   const group = HttpApiBuilder.group(bare, "all", (handlers) =>
     handlers
       .handle("send", () => Effect.succeed(++run))
-      .pipe(HttpTier.guardHandlers(bare, { principal: Effect.succeed("ann") }))
+      .pipe(HttpTier.guardHandlers(bare, { name: "shop", principal: Effect.succeed("ann") }))
   )
   const { url } = await served(bare, Layer.provide(group, MemoryStorage.layer()))
   await Effect.gen(function* () {
@@ -117,10 +118,44 @@ it.each([
     { text: "a.png 1" },
     { text: "a.png 1", replayed: true }
   ])
-  expect(await twice({ path: "/v1/plain" })).toMatchObject([{ text: "2" }, { text: "3" }])
+  const withCookie = await fetch(toRequest(url, { path: "/v1/upload", key: "c", body, headers: { cookie: "sid=1" } }))
+  const retry = await read(await fetch(toRequest(url, { path: "/v1/upload", key: "c", body })))
+  expect(retry).toMatchObject({ text: await withCookie.text(), replayed: true })
+  expect(await twice({ path: "/v1/plain" })).toMatchObject([{ text: "3" }, { text: "4" }])
   const [first, again] = await twice({ path: "/v1/orders/7", key: "bad", body: "{}" })
   expect(first).toMatchObject({ status: 400, text: expect.stringContaining("HttpApiDecodeError") })
   expect(again).toMatchObject({ status: 400, text: first.text, replayed: true })
+})
+
+it("takes an upload's limit from its endpoint, in place of MaxBodySize", async () => {
+  const payload = HttpApiSchema.Multipart(Schema.Struct({ a: Schema.String }), { maxTotalSize: Option.some(2000) })
+  const described = apiOf(declared.setPayload(payload))
+  const group = HttpApiBuilder.group(described, "g", (handlers) =>
+    handlers
+      .handle("charge", () => Effect.void)
+      .pipe(HttpTier.guardHandlers(described, { name: "shop", principal: null }))
+  )
+  const small = Layer.succeed(HttpServerRequest.MaxBodySize, Option.some(100n))
+  const { url } = await served(described, Layer.provide(group, [MemoryStorage.layer(), small]))
+  const statuses = []
+  for (const length of [3000, 1000]) {
+    const body = new FormData()
+    body.set("a", "x".repeat(length))
+    statuses.push((await fetch(toRequest(url, { body }))).status)
+  }
+  expect(statuses).toEqual([413, 204])
+})
+
+it("does not store an inner guard's error that the API declares as its own", async () => {
+  const described = apiOf(declared.addError(KeyReused, { status: 422 }))
+  const ends = [new KeyReused({ key: "inner" }), Effect.void]
+  const group = HttpApiBuilder.group(described, "g", (handlers) =>
+    handlers
+      .handle("charge", () => ends.shift())
+      .pipe(HttpTier.guardHandlers(described, { name: "shop", principal: null }))
+  )
+  const { url } = await served(described, Layer.provide(group, MemoryStorage.layer()))
+  expect([(await fetch(toRequest(url))).status, (await fetch(toRequest(url))).status]).toEqual([422, 204])
 })
 
 class Check extends HttpApiMiddleware.Tag<Check>()("Check", { failure: Unauthorized }) {}
@@ -135,7 +170,7 @@ it.each([
   ["the API", apiOf(declared).middleware(Check)]
 ])("runs authentication on %s once for each request, a replay too", async (_, described) => {
   let checks = 0
-  const guard = HttpTier.guardHandlers(described, { principal: null })
+  const guard = HttpTier.guardHandlers(described, { name: "shop", principal: null })
   const group = HttpApiBuilder.group(described, "g", (handlers) => guard(handlers.handle("charge", () => Effect.void)))
   const check = Effect.zipRight(
     Effect.tap(HttpServerRequest.HttpServerRequest, () => checks++),
@@ -157,7 +192,7 @@ it("keeps an API's own errors apart from problems of the same status", async () 
   const group = HttpApiBuilder.group(described, "g", (handlers) =>
     handlers
       .handle("charge", () => Effect.fail(errors.shift()))
-      .pipe(HttpTier.guardHandlers(described, { principal: null }))
+      .pipe(HttpTier.guardHandlers(described, { name: "shop", principal: null }))
   )
   const { url } = await served(described, Layer.provide(group, MemoryStorage.layer()))
   await Effect.gen(function* () {
@@ -177,7 +212,7 @@ it("does not start with only one of idempotent and guardHandlers", async () => {
   ).rejects.toThrow("HttpTier.guardHandlers")
   const bare = apiOf(endpoint)
   const group = HttpApiBuilder.group(bare, "g", (handlers) =>
-    handlers.handle("charge", () => Effect.void).pipe(HttpTier.guardHandlers(bare, { principal: null }))
+    handlers.handle("charge", () => Effect.void).pipe(HttpTier.guardHandlers(bare, { name: "shop", principal: null }))
   )
   await expect(served(bare, group)).rejects.toThrow('nothing to guard in the group "g"')
 })

@@ -1,5 +1,6 @@
 import { FileSystem, HttpIncomingMessage, HttpServerRequest, HttpServerResponse } from "@effect/platform"
-import { Effect, Option, Stream } from "effect"
+import { Effect, Layer, Option, Stream } from "effect"
+import * as MemoryStorage from "effect-idempotency/memory"
 import { once } from "node:events"
 import { connect } from "node:net"
 import { describe, expect, it } from "vitest"
@@ -154,6 +155,22 @@ describe.each(inMemory)("$name", (setup) => {
     )
     expect((await app.send({ body: Buffer.alloc((10 << 20) + 1) })).status).toBe(413)
     expect((await app.send({ body: Buffer.alloc(10 << 20) })).text).toBe(String(10 << 20))
+  })
+
+  it("refuses a body past the application's MaxBodySize or maxBodyBytes, whichever is smaller", async () => {
+    const limit = Option.some(FileSystem.Size(1024))
+    const inLayer = Layer.merge(MemoryStorage.layer(), Layer.succeed(HttpIncomingMessage.MaxBodySize, limit))
+    for (const extras of [
+      { outer: HttpIncomingMessage.withMaxBodySize(limit) },
+      { layer: inLayer },
+      { outer: HttpIncomingMessage.withMaxBodySize(Option.some(1 << 30)), maxBodyBytes: 1024 }
+    ]) {
+      const app = await start(setup, created, extras)
+      for (const body of [Buffer.alloc(1025), new Blob([Buffer.alloc(1025)]).stream()]) {
+        expect(await app.send({ body })).toMatchObject({ status: 413, text: expect.stringContaining("1024 bytes") })
+      }
+      expect([(await app.send({ body: Buffer.alloc(1024) })).status, app.runs()]).toEqual([201, 1])
+    }
   })
 
   it("keeps a limit that the route sets", async () => {

@@ -5,7 +5,8 @@ import * as HttpTier from "effect-idempotency/http"
 import { once } from "node:events"
 import { createServer } from "node:http"
 import { text } from "node:stream/consumers"
-import { describe, expect, it, onTestFinished } from "vitest"
+import { describe, expect, it, onTestFinished, vi } from "vitest"
+import { start } from "./harness.js"
 
 const reply =
   (status: number, headers = {}) =>
@@ -64,6 +65,31 @@ describe.each([
       post()
     )
     expect(pauses).toEqual([7000, 3000, expect.closeTo(300, -3)])
+  })
+
+  it.each(["America/Los_Angeles", "Asia/Tokyo"])("reads each date form of Retry-After as GMT in %s", async (zone) => {
+    vi.stubEnv("TZ", zone)
+    onTestFinished(() => void vi.unstubAllEnvs())
+    expect(new Date("2030-01-01").getTimezoneOffset()).not.toBe(0)
+    const dates = ["Tue, 01 Jan 2030 00:00:10 GMT", "Tuesday, 01-Jan-30 00:00:21 GMT", "Tue Jan  1 00:00:33 2030"]
+    const script = [...dates.map((date) => reply(503, { "retry-after": date })), reply(201)]
+    expect((await against(script, post())).pauses).toEqual([10_000, 11_000, 12_000])
+  })
+
+  it.each([408, 425, 429, 502, 504, 520, 521, 522, 523, 524])("retries %i under the same key", async (status) => {
+    const seen = await against([reply(status), reply(201)], post())
+    expect(seen).toMatchObject({ result: { status: 201 }, keys: { length: 2 }, distinct: 1 })
+  })
+
+  it("gets the replay of a charge that a proxy forwarded and then answered with 502", async () => {
+    const app = await start({ form: "router" })
+    const forward = (lose: boolean) => async (response) => {
+      const { headers, status, text } = await app.send({ key: response.req.headers["idempotency-key"] })
+      if (lose) return reply(502)(response)
+      response.writeHead(status, headers).end(text)
+    }
+    const { result } = await against([forward(true), forward(false)], post())
+    expect([result.status, result.headers["idempotent-replayed"], app.runs()]).toEqual([201, "true", 1])
   })
 
   it("stops at its bounds with the last response or error", async () => {
@@ -155,6 +181,6 @@ describe.each([
     expect([keys[1] === keys[0], keys[2] === keys[0]]).toEqual([true, false])
     const outerRetry = (client, url) =>
       client.pipe(HttpTier.withRetries(), HttpClient.filterStatusOk, HttpClient.retryTransient({ times: 2 })).post(url)
-    expect(await against([reply(502), reply(201)], outerRetry)).toMatchObject({ keys: { length: 2 }, distinct: 1 })
+    expect(await against([reply(500), reply(201)], outerRetry)).toMatchObject({ keys: { length: 2 }, distinct: 1 })
   })
 })

@@ -56,20 +56,20 @@ export const inMemory = setups.filter(({ storage }) => storage === memory)
 
 export const created = (run: number) => HttpServerResponse.unsafeJson({ run }, { status: 201 })
 
-const routerApp = (handler, options, outer) =>
+const routerApp = (handler, { auth, tier, ...options }, outer) =>
   HttpRouter.empty.pipe(
     HttpRouter.all("/charge", handler),
     HttpRouter.post("/refund", handler),
-    HttpRouter.use(HttpTier.withIdempotency(options)),
-    HttpRouter.use(Effect.provideServiceEffect(User, authenticate)),
+    HttpRouter.use(tier.withIdempotency(options)),
+    HttpRouter.use(Effect.provideServiceEffect(User, auth)),
     outer
   )
 
-const apiLayer = (handler, { required, ...options }, outer) => {
+const apiLayer = (handler, { auth, required, tier, ...options }, outer) => {
   const group = HttpApiGroup.make("payments")
-    .add(HttpApiEndpoint.post("charge", "/charge").pipe(HttpTier.idempotent({ required })))
-    .add(HttpApiEndpoint.patch("amend", "/charge").pipe(HttpTier.idempotent({ required })))
-    .add(HttpApiEndpoint.post("refund", "/refund").pipe(HttpTier.idempotent({ required })))
+    .add(HttpApiEndpoint.post("charge", "/charge").pipe(tier.idempotent({ required })))
+    .add(HttpApiEndpoint.patch("amend", "/charge").pipe(tier.idempotent({ required })))
+    .add(HttpApiEndpoint.post("refund", "/refund").pipe(tier.idempotent({ required })))
     .add(HttpApiEndpoint.put("replace", "/charge"))
     .addError(Declined)
     .middleware(Auth)
@@ -77,11 +77,11 @@ const apiLayer = (handler, { required, ...options }, outer) => {
   const live = HttpApiBuilder.group(api, "payments", (handlers) =>
     Object.keys(group.endpoints)
       .reduce((all, name) => all.handle(name, () => handler), handlers)
-      .pipe(HttpTier.guardHandlers(api, options))
+      .pipe(tier.guardHandlers(api, options))
   )
   return Layer.merge(HttpApiBuilder.api(api), HttpApiBuilder.middleware(outer)).pipe(
     Layer.provide(live),
-    Layer.provide(Layer.succeed(Auth, authenticate))
+    Layer.provide(Layer.succeed(Auth, auth))
   )
 }
 
@@ -131,7 +131,7 @@ export const read = async (response: Response) => {
 /** A guarded, authenticated server. `handler` is told which run it is. */
 export const start = async ({ form, storage = memory, web = false }, handler = created, extras = {}) => {
   const { outer = (app) => app, layer, ...given } = extras
-  const options = { principal: User, ...given }
+  const options = { name: "shop", principal: User, auth: authenticate, tier: HttpTier, ...given }
   const logs: Array<string> = []
   const logger = Logger.replace(
     Logger.defaultLogger,

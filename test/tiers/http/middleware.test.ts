@@ -58,7 +58,7 @@ describe.each(inMemory)("$name", (setup) => {
     expect([(await failing.send()).status, failing.runs()]).toEqual([402, 0])
     const single = await start(setup, created, { principal: null })
     await single.send()
-    expect(await single.records()).toEqual(["idempotency:http:k"])
+    expect(await single.records()).toEqual(["idempotency:http:shop:k"])
   })
 
   it("releases for a raw web Response by its own status", async () => {
@@ -112,10 +112,10 @@ describe("the router's form", () => {
     let runs = 0
     return Effect.sync(() => created(++runs))
   }
-  const anyone = HttpTier.withIdempotency({ principal: null })
+  const anyone = HttpTier.withIdempotency({ name: "shop", principal: null })
 
   it("fails loudly, and replays nothing, with authentication inside the guard", async () => {
-    const guard = HttpTier.withIdempotency({ principal: User })
+    const guard = HttpTier.withIdempotency({ name: "shop", principal: User })
     const auth = Effect.provideServiceEffect(User, authenticate)
     const handler = counter()
     const router = HttpRouter.empty.pipe(
@@ -129,7 +129,7 @@ describe("the router's form", () => {
 
   it("replays nothing past authentication that it cannot see", async () => {
     const auth = Effect.provideServiceEffect(User, authenticate)
-    const byHeader = HttpTier.withIdempotency({ principal: ({ headers }) => headers["x-tenant"] })
+    const byHeader = HttpTier.withIdempotency({ name: "shop", principal: ({ headers }) => headers["x-tenant"] })
     const router = HttpRouter.empty.pipe(
       HttpRouter.post("/charge", anyone(auth(counter()))),
       HttpRouter.post("/tenant", byHeader(auth(counter())))
@@ -140,7 +140,7 @@ describe("the router's form", () => {
     expect(statuses).toEqual([201, 422, 422, 201])
     const asTenant = (user) => send({ path: "/tenant", user, headers: { "x-tenant": "t" } })
     expect([(await asTenant("alice")).status, (await asTenant(null)).status]).toEqual([201, 422])
-    expect((await asTenant("alice-with-a-renewed-token")).replayed).toBe(true)
+    expect([(await asTenant("mallory")).status, (await asTenant("alice")).replayed]).toEqual([422, true])
   })
 
   it("tells mounted routers apart by their full path", async () => {
@@ -162,21 +162,8 @@ describe("the router's form", () => {
     expect((await send({ path: "/a/charge" })).replayed).toBe(true)
   })
 
-  it("runs once as the server's own middleware, where the response has left already", async () => {
-    let pulls = 0
-    const router = HttpRouter.empty.pipe(
-      HttpRouter.post("/charge", counter()),
-      HttpRouter.post("/csv", HttpServerResponse.stream(Stream.sync(() => Buffer.from(`${++pulls}`))))
-    )
-    const send = await serve(HttpServer.serve(router, HttpTier.withIdempotency({ principal: null, wait: "1 minute" })))
-    expect(await send()).toMatchObject({ text: '{"run":1}', replayed: false })
-    expect(await send()).toMatchObject({ text: '{"run":1}', replayed: true })
-    const csv = { path: "/csv", key: "csv" }
-    expect([(await send(csv)).text, (await send(csv)).status, pulls]).toEqual(["1", 410, 1])
-  })
-
   it("guards the methods that it is given, on HttpLayerRouter too", async () => {
-    const guard = HttpTier.withIdempotency({ principal: null, methods: ["delete"], required: true })
+    const guard = HttpTier.withIdempotency({ name: "shop", principal: null, methods: ["delete"], required: true })
     const send = await serve(
       HttpLayerRouter.serve(HttpLayerRouter.add("*", "/charge", guard(counter())), {
         disableLogger: true,

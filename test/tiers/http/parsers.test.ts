@@ -1,8 +1,11 @@
 import { Effect, FastCheck as fc, Stream } from "effect"
 import { describe, expect, it } from "vitest"
-import { canonicalJson } from "../../../src/tiers/http/canonicalJson.js"
+import { canonicalJson as inSteps } from "../../../src/tiers/http/canonicalJson.js"
 import { partsOf } from "../../../src/tiers/http/multipart.js"
 import { parseKey } from "../../../src/tiers/http/protocol.js"
+import { runAtOnce } from "../../../src/tiers/http/steps.js"
+
+const canonicalJson = (text: string) => runAtOnce(inSteps(text))
 
 const runs = { seed: 4, numRuns: 3000 }
 

@@ -1,5 +1,5 @@
-import { HttpServerResponse } from "@effect/platform"
-import { Effect, Option } from "effect"
+import { HttpServerRequest, HttpServerResponse } from "@effect/platform"
+import { Effect, Option, Stream } from "effect"
 import { downstreamKey, Storage } from "effect-idempotency"
 import * as HttpTier from "effect-idempotency/http"
 import { setTimeout as sleep } from "node:timers/promises"
@@ -25,7 +25,7 @@ describe.each(setups)("$name", (setup) => {
   it("keeps a response for 24 hours, under its key and caller", async () => {
     const app = await start(setup, created, { layer: (await freshStore(setup.storage))({ retention: "1 minute" }) })
     await app.send({ key: "a:b" })
-    const entry = Option.getOrThrow(await app.store.runPromise(Storage.inspect("idempotency:http::a%3Ab:alice")))
+    const entry = Option.getOrThrow(await app.store.runPromise(Storage.inspect("idempotency:http:shop:a%3Ab:alice")))
     expect((entry.expiresAt - entry.since) / 3_600_000).toBeCloseTo(24, 1)
   })
 
@@ -73,6 +73,44 @@ describe.each(setups)("$name", (setup) => {
     expect([texts, app.runs()]).toEqual([["alice", "bob", "alice", "bob"], 2])
     await app.send({ key: "k:a", user: "b" })
     expect((await app.send({ key: "k", user: "a:b" })).text).toBe("a:b")
+  })
+
+  it("keeps two applications on one store apart", async () => {
+    const worker = await freshStore(setup.storage)
+    const texts = []
+    for (const principal of [User, null]) {
+      for (const name of ["shop", "billing", null, "shop"]) {
+        const answer = () => HttpServerResponse.stream(Stream.make(Buffer.from(`${name} ${texts.length}`)))
+        const app = await start(setup, answer, { name, principal, layer: worker() })
+        texts.push((await app.send()).text)
+      }
+    }
+    expect(texts).toEqual(["shop 0", "billing 1", "null 2", "shop 0", "shop 4", "billing 5", "null 6", "shop 4"])
+  })
+
+  it.each([307, 308])("pays once for a client that follows %i with its key, and then replays", async (status) => {
+    let payments = 0
+    const app = await start(setup, () =>
+      Effect.map(HttpServerRequest.HttpServerRequest, ({ url }) =>
+        url.endsWith("/refund") ? created(++payments) : HttpServerResponse.redirect("/refund", { status })
+      )
+    )
+    const follow = async () => app.send({ path: (await app.send()).headers.location })
+    expect(await follow()).toMatchObject({ text: '{"run":1}', replayed: false })
+    expect(await follow()).toMatchObject({ text: '{"run":1}', replayed: true })
+    expect((await app.send({ body: "2" })).reason).toBe("key-reused")
+  })
+
+  it("never stores a status that asks for the request again, whatever releaseOn says", async () => {
+    let status = 0
+    const app = await start(setup, () => HttpServerResponse.empty({ status }), { releaseOn: () => false })
+    const resend = [301, 307, 308, 401, 405, 411, 412, 413, 414, 415, 417, 425, 426, 428, 431, 505, 511]
+    // Over a socket, fetch handles 407 and 421 itself.
+    if (setup.web) resend.push(407, 421)
+    for (status of [...resend, 302, 303, 404, 500]) {
+      await app.send({ key: `k${status}` })
+      expect(await app.send({ key: `k${status}` })).toMatchObject({ status, replayed: !resend.includes(status) })
+    }
   })
 
   it("replays nothing to a caller who is not authenticated, or has no name", async () => {
@@ -185,13 +223,17 @@ describe.each(setups)("$name", (setup) => {
 })
 
 it.each([
-  [{}, /principal must name/],
-  [{ principal: "alice" }, /principal must name/],
-  [{ principal: null, retention: 300 }, /retention must be a Duration/],
-  [{ principal: null, maxBodyBytes: 0 }, /maxBodyBytes must be/],
-  [{ principal: null, methods: [] }, /methods must list/],
-  [{ principal: null, methods: "POST" }, /methods must list/],
-  [{ principal: null, releaseOn: [500] }, /releaseOn must be a function/]
+  [{ principal: null }, /name is missing.*or pass null/],
+  [{ name: "", principal: null }, /name is empty/],
+  [{ name: "body", principal: null }, /name cannot be "body"/],
+  [{ name: "shop", principal: null, authenticatedOutside: "no" }, /authenticatedOutside must be true or false/],
+  [{ name: "shop" }, /principal must name/],
+  [{ name: "shop", principal: "alice" }, /principal must name/],
+  [{ name: "shop", principal: null, retention: 300 }, /retention must be a Duration/],
+  [{ name: "shop", principal: null, maxBodyBytes: 0 }, /maxBodyBytes must be/],
+  [{ name: "shop", principal: null, methods: [] }, /methods must list/],
+  [{ name: "shop", principal: null, methods: "POST" }, /methods must list/],
+  [{ name: "shop", principal: null, releaseOn: [500] }, /releaseOn must be a function/]
 ])("refuses the options %j at once", (options, message) => {
   expect(() => HttpTier.withIdempotency(created(1), options)).toThrow(message)
 })

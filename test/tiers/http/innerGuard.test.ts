@@ -1,0 +1,49 @@
+import { HttpServerRespondable, HttpServerResponse } from "@effect/platform"
+import { Effect, identity, Schema } from "effect"
+import { withIdempotency } from "effect-idempotency"
+import * as HttpTier from "effect-idempotency/http"
+import { describe, expect, it } from "vitest"
+import { created, Declined, setups, start } from "./harness.js"
+
+const original = { name: "charge", key: "order-1", fingerprint: 1, success: Schema.Number }
+const charge = (changes = {}) => withIdempotency(Effect.succeed(7), { ...original, ...changes })
+
+const faults = { ResultUnavailable: { success: Schema.String }, KeyReused: { fingerprint: 2 }, InvalidKey: { key: "" } }
+
+// What middleware inside the request's guard makes of a Problem.
+const answers = {
+  "as it is": identity,
+  "as its own response": Effect.catchAll(HttpServerRespondable.toResponse),
+  "in the application's format": Effect.catchAll(() => HttpServerResponse.text("no", { status: 400 })),
+  "as the application's error": Effect.mapError(() => new Declined({ run: 0 }))
+}
+
+describe.each(setups)("$name", (setup) => {
+  it.each(Object.keys(answers))("does not store an inner guard's error that is answered %s", async (how) => {
+    let changes = {}
+    const handler = () => answers[how](Effect.map(HttpTier.orProblem(charge(changes)), created))
+    const app = await start(setup, handler, { releaseOn: () => false })
+    await app.store.runPromise(charge())
+    for (const [key, fault] of Object.entries(faults)) {
+      changes = fault
+      expect((await app.send({ key })).status, key).toBeGreaterThanOrEqual(400)
+      changes = {}
+      expect(await app.send({ key }), key).toMatchObject({ status: 201, text: '{"run":7}', replayed: false })
+    }
+  })
+
+  it("stores the success of a handler that got past an inner guard's error", async () => {
+    const recover = (run) => Effect.as(Effect.ignore(HttpTier.orProblem(charge(faults.InvalidKey))), created(run))
+    const app = await start(setup, recover)
+    await app.send()
+    expect(await app.send()).toMatchObject({ text: '{"run":1}', replayed: true })
+  })
+
+  it("does not store an inner HTTP guard's refusal", async () => {
+    // Its response is too large to keep, so it answers its second call with 410.
+    const inner = HttpTier.withIdempotency(created(0), { name: "inner", principal: null, maxResultBytes: 1 })
+    const app = await start(setup, (run) => (run === 1 ? Effect.zipRight(inner, inner) : created(run)))
+    expect((await app.send()).reason).toBe("response-unavailable")
+    expect(await app.send()).toMatchObject({ status: 201, replayed: false })
+  })
+})
