@@ -8,6 +8,9 @@ import * as HashSet from "effect/HashSet"
 import * as Option from "effect/Option"
 import * as Redacted from "effect/Redacted"
 import { hash } from "node:crypto"
+import { types } from "node:util"
+import { hiddenStateOf } from "./hiddenState.js"
+import { besideContent, besideItems, type Field, inherited, lostInJson, unenumerated } from "./unlistedFields.js"
 
 // Also what ends a cycle.
 const maxDepth = 1000
@@ -30,7 +33,7 @@ export const canonical = (value: unknown, depth: number = 0): string => {
     case "object":
       if (value === null) return "null"
       if (depth >= maxDepth) throw refusal(`a cycle, or more than ${maxDepth} levels`)
-      if (Array.isArray(value)) return sequence(value, depth + 1)
+      if (Array.isArray(value) && isBare(value)) return sequence(value, depth + 1)
       return isPlain(value) ? properties(value, depth + 1) : instance(value, depth + 1)
     default:
       throw refusal(`a ${typeof value}`)
@@ -41,6 +44,13 @@ const isPlain = (value: object): boolean => {
   const prototype: unknown = Object.getPrototypeOf(value)
   return prototype === Object.prototype || prototype === null
 }
+
+const isBare = (items: ReadonlyArray<unknown>): boolean =>
+  Object.getPrototypeOf(items) === Array.prototype && Object.values(items).length === items.length
+
+/** What a value holds beside its usual form. Most hold nothing, and then this adds nothing. */
+const also = (fields: ReadonlyArray<Field>, depth: number): string =>
+  fields.length === 0 ? "" : `+(${unordered(fields, depth)})`
 
 const sequence = (items: Iterable<unknown>, depth: number): string => {
   let text = ""
@@ -56,7 +66,7 @@ const properties = (value: object, depth: number): string => {
     const item = (value as Record<string, unknown>)[name]
     if (item !== undefined) text += `${text.length === 1 ? "" : ","}${quote(name)}:${canonical(item, depth)}`
   }
-  return `${text}}`
+  return Reflect.ownKeys(value).length === names.length ? `${text}}` : `${text}}${also(unenumerated(value), depth)}`
 }
 
 // Most objects have a few properties, and for those Array.sort costs several times as much.
@@ -82,16 +92,63 @@ const unordered = (items: Iterable<unknown>, depth: number): string =>
     .join(",")
 
 const instance = (value: object, depth: number): string => {
-  if (value instanceof Date) return `Date(${value.getTime()})`
-  if (value instanceof Uint8Array) {
+  const form = effectForm(value, depth) ?? builtInForm(value, depth)
+  if (form !== undefined) return form
+  // An iterator is left alone: reading it would use it up before the handler.
+  if (Symbol.iterator in value && !("next" in value)) {
+    return sequence(value as Iterable<unknown>, depth) + also(besideItems(value), depth)
+  }
+  if ("toJSON" in value && typeof value.toJSON === "function") {
+    const json: unknown = value.toJSON()
+    return `Json(${canonical(json, depth)})${also(lostInJson(value, json), depth)}`
+  }
+  refuseHiddenState(value)
+  if (Object.keys(value).length === 0 && !Equal.isEqual(value)) {
+    throw refusal(`a ${value.constructor?.name}, whose content cannot be read`)
+  }
+  return properties(value, depth) + also(inherited(value), depth)
+}
+
+const refuseHiddenState = (value: object): void => {
+  const hidden = hiddenStateOf(value)
+  if (hidden === undefined) return
+  throw refusal(
+    `a ${value.constructor.name}, whose ${hidden} cannot be read unless the class has a toJSON that gives it`
+  )
+}
+
+// `types`, unlike `instanceof`, also knows values from another realm, as under Jest.
+const builtInForm = (value: object, depth: number): string | undefined => {
+  if (types.isArrayBuffer(value)) return builtInForm(new Uint8Array(value), depth)
+  if (types.isUint8Array(value)) {
     return `Bytes(${Buffer.from(value.buffer, value.byteOffset, value.byteLength).toString("base64")})`
   }
-  if (value instanceof ArrayBuffer) return instance(new Uint8Array(value), depth)
-  if (value instanceof Map || HashMap.isHashMap(value)) return `Map(${unordered(value, depth)})`
-  if (value instanceof Set || HashSet.isHashSet(value)) return `Set(${unordered(value, depth)})`
-  if (value instanceof RegExp) return `RegExp(${JSON.stringify(String(value))})`
-  if (value instanceof Error) return `Error(${sequence([value.name, value.message, { ...value }], depth)})`
-  // Effect's own JSON forms hide secrets, blur what they hold, or may change with its next major.
+  if (value instanceof Error || types.isNativeError(value)) {
+    // All that it hides is its name and message.
+    if (!(value instanceof DOMException)) refuseHiddenState(value)
+    const listed = Object.fromEntries(Object.entries(value))
+    return `Error(${sequence([value.name, value.message, listed], depth)})${also(unenumerated(value), depth)}`
+  }
+  const content = contentOf(value, depth)
+  if (content === undefined) return undefined
+  refuseHiddenState(value)
+  return content + also(besideContent(value), depth)
+}
+
+const contentOf = (value: object, depth: number): string | undefined => {
+  if (Array.isArray(value)) return sequence(value, depth)
+  if (types.isDate(value)) return `Date(${value.getTime()})`
+  if (types.isMap(value)) return `Map(${unordered(value, depth)})`
+  if (types.isSet(value)) return `Set(${unordered(value, depth)})`
+  return types.isRegExp(value) ? `RegExp(${JSON.stringify(String(value))})` : undefined
+}
+
+const [mutableMap, mutableSet] = [Symbol.for("effect/MutableHashMap"), Symbol.for("effect/MutableHashSet")]
+
+// Effect's own JSON forms hide secrets, blur what they hold, or may change with its next major.
+const effectForm = (value: object, depth: number): string | undefined => {
+  if (HashMap.isHashMap(value) || mutableMap in value) return `Map(${unordered(value as Iterable<unknown>, depth)})`
+  if (HashSet.isHashSet(value) || mutableSet in value) return `Set(${unordered(value as Iterable<unknown>, depth)})`
   if (Redacted.isRedacted(value)) return `Redacted(${canonical(Redacted.value(value), depth)})`
   if (Option.isOption(value)) return Option.isSome(value) ? `Some(${canonical(value.value, depth)})` : "None"
   if (Either.isEither(value)) return `${value._tag}(${canonical(Either.merge(value), depth)})`
@@ -104,11 +161,7 @@ const instance = (value: object, depth: number): string => {
     const { scale, value: digits } = BigDecimal.normalize(value)
     return `Decimal(${digits}e${-scale})`
   }
-  // An iterator is left alone: reading it would use it up before the handler.
-  if (Symbol.iterator in value && !("next" in value)) return sequence(value as Iterable<unknown>, depth)
-  if ("toJSON" in value && typeof value.toJSON === "function") return `Json(${canonical(value.toJSON(), depth)})`
-  if (Object.keys(value).length > 0 || Equal.isEqual(value)) return properties(value, depth)
-  throw refusal(`a ${value.constructor.name}, whose content cannot be read`)
+  return undefined
 }
 
 const refusal = (what: string): TypeError =>

@@ -8,13 +8,19 @@ import {
   Effect,
   Either,
   FastCheck,
+  Hash,
   HashMap,
   HashSet,
+  MutableHashMap,
+  MutableHashSet,
   Option,
   Redacted,
   Schema
 } from "effect"
+import { transformSync } from "esbuild"
 import { isDeepStrictEqual } from "node:util"
+import { runInNewContext, runInThisContext } from "node:vm"
+import ts from "typescript"
 import { digestOf } from "../../src/guard/fingerprint.js"
 import { forAll } from "../support/properties.js"
 
@@ -147,4 +153,140 @@ it("what cannot be read is refused, not blurred", () => {
   ]) {
     expect(() => digest(value)).toThrow("The fingerprint holds")
   }
+})
+
+const secrets = new WeakMap<object, number>()
+const amount = Symbol("amount")
+
+it("a class that keeps part of its content out of reach is refused, and the part is named", () => {
+  class Pay {
+    to = "a"
+    #amount = 100
+    total() {
+      return this.#amount
+    }
+  }
+  class Refund extends Pay {}
+  class Priced extends Map {
+    #cents = 1
+    total() {
+      return this.#cents
+    }
+  }
+  class Declined extends Error {
+    #code = 1
+    code() {
+      return this.#code
+    }
+  }
+  class Sealed extends Data.Class {
+    #amount = 100
+    total() {
+      return this.#amount
+    }
+  }
+  class Compiled {
+    to = "a"
+    constructor() {
+      secrets.set(this, 100)
+    }
+    get amount() {
+      return secrets.get(this)
+    }
+  }
+  const named = [Pay, Refund, Priced, Declined, Sealed, Compiled].map((Type) => {
+    try {
+      return digest({ command: new Type() })
+    } catch (error) {
+      return /holds a (\w+, whose \S+) cannot be read/.exec(String(error))?.[1]
+    }
+  })
+  expect(named).toEqual([
+    "Pay, whose #amount",
+    "Refund, whose #amount",
+    "Priced, whose #cents",
+    "Declined, whose #code",
+    "Sealed, whose #amount",
+    "Compiled, whose amount"
+  ])
+})
+
+it.each(["typescript", "esbuild"])("so is one whose private field %s has compiled away", (compiler) => {
+  const source = "class Pay { to = 'a'; #amount = 100; total() { return this.#amount } }"
+  const code =
+    compiler === "esbuild"
+      ? transformSync(source, { target: "es2020" }).code
+      : ts.transpile(source, { target: ts.ScriptTarget.ES2020 })
+  expect(() => digest(runInThisContext(`(() => { ${code}; return new Pay() })()`))).toThrow("cannot be read")
+})
+
+it("private methods, private statics and derived getters hide nothing", () => {
+  class Pay {
+    static #made = 0
+    amount = 100
+    colour = "#fff"
+    constructor() {
+      Pay.#made++
+    }
+    #check() {
+      return this.amount > 0
+    }
+    get isValid() {
+      return this.amount > 0
+    }
+    run() {
+      return this.#check()
+    }
+  }
+  expect(digest(new Pay())).toBe(digest({ amount: 100, colour: "#fff" }))
+})
+
+it.each(
+  Object.entries({
+    "a symbol's property": (cents) => ({ to: "a", [amount]: cents }),
+    "a property that is not enumerable": (cents) => Object.defineProperty({ to: "a" }, "cents", { value: cents }),
+    "an inherited property": (cents) => Object.assign(Object.create({ cents }), { to: "a" }),
+    "an error's cause": (cents) => new Error("no", { cause: cents }),
+    "an AggregateError's errors": (cents) => new AggregateError([cents], "no"),
+    "an array's property": (cents) => Object.assign([1], { cents }),
+    "a Map's property": (cents) => Object.assign(new Map(), { cents }),
+    "a Date's property": (cents) => Object.assign(new Date(0), { cents }),
+    "an iterable's field": (cents) =>
+      new (class {
+        items = [1]
+        cents = cents;
+        [Symbol.iterator]() {
+          return this.items.values()
+        }
+      })(),
+    "a field that toJSON drops": (cents) =>
+      new (class {
+        to = "a"
+        cents = cents
+        toJSON() {
+          return { to: this.to }
+        }
+      })(),
+    "a field that toJSON masks": (cents) =>
+      new (class {
+        card = String(cents)
+        toJSON() {
+          return { card: "****" }
+        }
+      })()
+  })
+)("%s counts", (_, make) => {
+  expect(digest(make(100))).toBe(digest(make(100)))
+  expect(digest(make(100))).not.toBe(digest(make(99_999)))
+})
+
+it("equal values agree across realms, insertion orders and cached hashes", () => {
+  const source =
+    "({ at: new Date(5), map: new Map([[1, 2]]), set: new Set([1]), bytes: Uint8Array.of(1), list: [/a/] })"
+  expect(digest(runInNewContext(source))).toBe(digest(runInThisContext(source)))
+  expect(digest(MutableHashMap.make([1, 1], [2, 2]))).toBe(digest(MutableHashMap.make([2, 2], [1, 1])))
+  expect(digest(MutableHashSet.make(1, 2))).toBe(digest(MutableHashSet.make(2, 1)))
+  const hashed = Data.struct({ amount: 1 })
+  Hash.hash(hashed)
+  expect(digest(hashed)).toBe(digest({ amount: 1 }))
 })
