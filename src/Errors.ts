@@ -1,5 +1,6 @@
 import * as Duration from "effect/Duration"
 import * as Schema from "effect/Schema"
+import { sameInEveryCopy } from "./internal/everyCopy.js"
 
 /** What to do with the message after an error. */
 export type NextStep = "retry" | "ack" | "dead-letter"
@@ -142,6 +143,7 @@ export class InvalidKey extends Schema.TaggedError<InvalidKey>("effect-idempoten
 export type IdempotencyError = InFlight | StorageError | ClaimLost | KeyReused | ResultUnavailable | InvalidKey
 
 const classes = [InFlight, StorageError, ClaimLost, KeyReused, ResultUnavailable, InvalidKey]
+for (const type of classes) sameInEveryCopy(type._tag, type)
 
 /** Tells the guard's errors from a handler's own. */
 export const isIdempotencyError = (error: unknown): error is IdempotencyError =>

@@ -3,8 +3,9 @@ import * as Chunk from "effect/Chunk"
 import * as Either from "effect/Either"
 import * as Option from "effect/Option"
 import * as ParseResult from "effect/ParseResult"
+import * as Predicate from "effect/Predicate"
 import * as Schema from "effect/Schema"
-import { isRetryable } from "../Errors.js"
+import { isIdempotencyError } from "../Errors.js"
 import { notJson } from "../internal/json.js"
 import type { AnySchema } from "../Options.js"
 
@@ -65,10 +66,11 @@ export const finalError = (codec: Codec | undefined, cause: Cause.Cause<unknown>
   return Chunk.every(errors, (error) => isFinal(codec, error)) ? Chunk.head(errors) : Option.none()
 }
 
-// However loose the Schema, an inner guard's "try again" is never final. Nor is an error that makes the Schema throw.
+// However loose the Schema, an inner guard's error is never final, also once `orProblem` has it: it is about another key,
+// and can pass, as when a deploy is rolled back. Nor is an error final that makes the Schema throw.
 const isFinal = (codec: Codec, error: unknown): boolean => {
   try {
-    return !isRetryable(error) && codec.is(error)
+    return !isIdempotencyError(error) && !Predicate.isTagged(error, "IdempotencyProblem") && codec.is(error)
   } catch {
     return false
   }
