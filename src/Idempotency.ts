@@ -22,7 +22,7 @@ import type * as O from "./Options.js"
 import type { Held, Processed, Unreadable } from "./storage/Backend.js"
 import { claimKey } from "./storage/ClaimHold.js"
 import { type Found, Hold } from "./storage/Hold.js"
-import { finalErrorMark, notStored } from "./storage/outcome.js"
+import { finalErrorMark, noOutcome, notStored } from "./storage/outcome.js"
 import { claimInTransaction } from "./storage/TransactionHold.js"
 
 export type { Claimed, Key, Options, Outcome, Replayed } from "./Options.js"
@@ -87,7 +87,9 @@ export const downstreamKey: Effect.Effect<string> = Effect.flatMap(FiberRef.get(
     ? Effect.dieMessage(
         "downstreamKey belongs to one message: it works inside a guarded handler, but not in Inbox.batch"
       )
-    : Effect.succeed((hold.downstreamKey ??= digestKey(hold.claimant.key ?? randomUUID())))
+    : Effect.succeed(
+        (hold.downstreamKey ??= digestKey(hold.holds.downstreamPrefix + (hold.claimant.key ?? randomUUID())))
+      )
 )
 
 /**
@@ -123,8 +125,14 @@ const acquire = (call: Call, waitingSince?: number): Effect.Effect<Hold | Proces
 
 const tryClaim = (call: Call): Effect.Effect<Hold | Found, StorageError> => {
   const { holds, key, transactions } = call
+  if (key !== undefined) {
+    return holds.claims.read(key, call.restore, () =>
+      transactions === undefined
+        ? claimKey(holds, call, key)
+        : claimInTransaction(transactions, call, call.failure !== undefined)
+    )
+  }
   if (transactions !== undefined) return claimInTransaction(transactions, call, call.failure !== undefined)
-  if (key !== undefined) return claimKey(holds, call, key)
   const keyless = new Hold(holds, call, holds.background.now())
   holds.add(keyless)
   return Exit.succeed(keyless)
@@ -160,11 +168,14 @@ const confirm = (
   isFinalError: boolean
 ): Effect.Effect<void, ClaimLost | StorageError> => {
   const codec = isFinalError ? call.failure : call.success
-  if (codec === undefined || call.key === undefined) return hold.confirm("", isFinalError)
-  const mark = isFinalError ? finalErrorMark : ""
-  const json = toJson(codec, value, call.limits.maxResultBytes)
-  if (Either.isRight(json)) return hold.confirm(mark + json.right, isFinalError)
-  return Effect.zipLeft(hold.confirm(mark + notStored, isFinalError), warnNotStored(call, json.left))
+  if (codec === undefined || call.key === undefined) return hold.confirm(noOutcome, isFinalError)
+  let problem: string | undefined
+  const confirmed = hold.confirm(() => {
+    const json = toJson(codec, value, call.limits.maxResultBytes)
+    if (Either.isLeft(json)) problem = json.left
+    return (isFinalError ? finalErrorMark : "") + (Either.isRight(json) ? json.right : notStored)
+  }, isFinalError)
+  return andThen(confirmed, () => (problem === undefined ? Exit.void : warnNotStored(call, problem)))
 }
 
 const release = (call: Call, hold: Hold): Effect.Effect<void> => {

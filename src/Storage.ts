@@ -11,7 +11,6 @@ import { InFlight, type StorageError } from "./Errors.js"
 import { type DurationInput, toMillis } from "./internal/options.js"
 import type { Backend, State, StoredRecord } from "./storage/Backend.js"
 import { Background } from "./storage/Background.js"
-import { storageError } from "./storage/failure.js"
 import { Holds } from "./storage/Holds.js"
 import { defaultLimits, type LimitOptions, readLimits } from "./storage/limits.js"
 import { type Outcome, parseOutcome } from "./storage/outcome.js"
@@ -21,10 +20,15 @@ export type { Outcome }
 
 /** What every Storage Layer takes. The limits become the guard's defaults for the whole application. */
 export interface Options extends LimitOptions {
-  /** How long storage may take to answer before the call gets `StorageError`. Default 5 seconds. */
+  /** How long storage may be silent before a call gets `StorageError`. Waiting in line does not count. Default 5 seconds. */
   readonly timeout?: DurationInput | undefined
   /** How `inspect` names this process while it holds a key. Default `<hostname>:<pid>`. */
   readonly holder?: string | undefined
+  /**
+   * What sets this application's `downstreamKey`s apart from another's. Default: Redis's `keyPrefix`, or
+   * `<schema>.<table>:` for a Postgres table other than `public.idempotency_keys`, and otherwise empty.
+   */
+  readonly downstreamPrefix?: string | undefined
 }
 
 /** A backend with the shared policy on top. To wrap one, give `make` a changed `backend` and the same `options`. */
@@ -42,7 +46,7 @@ export class Storage extends Context.Tag("effect-idempotency/Storage")<Storage, 
 
 /**
  * Adds batching, deadlines, renewal and retries to a backend. Closing the Scope gives running handlers their `grace`,
- * then waits up to `timeout` for unsettled confirms.
+ * then waits for unsettled confirms until storage has recorded none for `timeout`.
  */
 export const make = (backend: Backend, options: Options = {}): Effect.Effect<Service, never, Scope.Scope> =>
   Effect.gen(function* () {
@@ -50,7 +54,8 @@ export const make = (backend: Backend, options: Options = {}): Effect.Effect<Ser
     const holds = new Holds(backend, background, {
       defaults: readLimits(options, defaultLimits),
       timeout: timeoutOf(options),
-      holder: (options.holder ?? `${hostname()}:${process.pid}`).toWellFormed().replaceAll("\0", "")
+      holder: (options.holder ?? `${hostname()}:${process.pid}`).toWellFormed().replaceAll("\0", ""),
+      downstreamPrefix: options.downstreamPrefix ?? backend.keyPrefix ?? ""
     })
     yield* Effect.addFinalizer(() => holds.close())
     return { backend, options, holds }
@@ -107,15 +112,7 @@ const ask = <A>(
   key: string,
   question: (backend: Backend) => Effect.Effect<A, unknown>
 ): Effect.Effect<A, StorageError, Storage> =>
-  Effect.flatMap(Storage, ({ backend, holds }) => {
-    const asked = Effect.suspend(() => question(backend))
-    const pending = holds.deadlines.start(Effect.map(asked, (value) => ({ _tag: "Answered" as const, value })))
-    return Effect.flatMap(pending.await(), (answer) =>
-      answer._tag === "Answered"
-        ? Effect.succeed(answer.value)
-        : Effect.fail(storageError(operation, key, answer.cause))
-    )
-  })
+  Effect.flatMap(Storage, ({ backend, holds }) => holds.questions.ask(operation, key, () => question(backend)))
 
 /**
  * Looks a stored key up: why was this message skipped, or why is it stuck? A tier's `keyOf` gives the key, and so does
@@ -125,11 +122,18 @@ const ask = <A>(
  * const entry = yield* Storage.inspect(onOrder.keyOf({ id: "m-1" }))
  */
 export const inspect = (key: string | undefined): Effect.Effect<Option.Option<Entry>, StorageError, Storage> =>
-  key === undefined
-    ? Effect.succeedNone
-    : ask("inspect", key, (backend) => backend.inspect(key)).pipe(
-        Effect.map((record) => Option.map(Option.fromNullable(record), toEntry))
-      )
+  Effect.uninterruptibleMask((restore) =>
+    Effect.gen(function* () {
+      if (key === undefined) return Option.none()
+      const { backend, holds } = yield* Storage
+      const read = (): Effect.Effect<StoredRecord | undefined, StorageError> =>
+        restore(holds.questions.ask("inspect", key, () => backend.inspect(key)))
+      return Option.map(Option.fromNullable(yield* holds.inspections.read(key, restore, read)), toEntry)
+    })
+  )
+
+// An entry holds its parsed result, and a store inside this process gives all its records in one page.
+const entriesAtOnce = 64
 
 /**
  * The live records under a prefix of the stored key, a page at a time, in no promised order. It is not a snapshot, and
@@ -146,10 +150,10 @@ export const list = (
     ask("list", prefix, (backend) => backend.list({ prefix, state, cursor })).pipe(
       Effect.map((page) => {
         const records = page.records.filter((record) => state === undefined || record.state === state)
-        return [Chunk.unsafeFromArray(records.map(toEntry)), Option.fromNullable(page.cursor)] as const
+        return [Chunk.unsafeFromArray(records), Option.fromNullable(page.cursor)] as const
       })
     )
-  )
+  ).pipe(Stream.rechunk(entriesAtOnce), Stream.map(toEntry))
 }
 
 /**

@@ -4,7 +4,7 @@ import { startRedis, waitForAll, withClients } from "./redis.js"
 import { type Server, startGroup, waitUntil } from "./server.js"
 
 export interface RedisCluster {
-  /** The three masters. ioredis takes them as they are: `new Cluster([...nodes])`. */
+  /** The masters. ioredis takes them as they are: `new Cluster([...nodes])`. */
   readonly nodes: ReadonlyArray<Server>
   /**
    * Moves slots from the node that has most to the next one, while clients work, and gives the number of keys moved.
@@ -15,7 +15,6 @@ export interface RedisCluster {
 }
 
 const slotTotal = 16_384
-const masters = 3
 
 const startNode = (): Promise<Server> =>
   retryPortRace(async () => startRedis({ args: ["--cluster-enabled", "yes", "--cluster-port", `${await freePort()}`] }))
@@ -35,8 +34,8 @@ const moveSlot = async (slot: number, from: Redis, to: Redis): Promise<number> =
   return moved
 }
 
-/** Starts a Redis Cluster of three masters with no replicas. Needs Redis 7. */
-export const startRedisCluster = (): Promise<RedisCluster> =>
+/** Starts a Redis Cluster of masters with no replicas. Needs Redis 7. */
+export const startRedisCluster = (masters: number = 3): Promise<RedisCluster> =>
   startGroup(async (own) => {
     const nodes = await Promise.all(Array.from({ length: masters }, () => own(startNode())))
     const slots = nodes.map((): Array<number> => [])

@@ -2,6 +2,7 @@ import * as Context from "effect/Context"
 import * as Fiber from "effect/Fiber"
 import * as FiberRef from "effect/FiberRef"
 import { identity } from "effect/Function"
+import { globalValue } from "effect/GlobalValue"
 import * as Option from "effect/Option"
 import type * as Tracer from "effect/Tracer"
 import type { InvalidKey } from "../Errors.js"
@@ -41,10 +42,10 @@ export const requestFor = (
   fingerprint: unknown
 ): Request | InvalidKey => (typeof key === "object" ? key : { space, policy, key, fingerprint })
 
-/** The innermost guard around the running code. A handler's forks inherit it. */
-export const currentHold: FiberRef.FiberRef<Hold | undefined> = FiberRef.unsafeMake<Hold | undefined>(undefined, {
-  join: identity
-})
+/** The innermost guard around the running code. A handler's forks inherit it, and every copy of this package sees it. */
+export const currentHold: FiberRef.FiberRef<Hold | undefined> = globalValue("effect-idempotency/currentHold", () =>
+  FiberRef.unsafeMake<Hold | undefined>(undefined, { join: identity })
+)
 
 /** One guarded call: a request, checked and resolved against its caller's context. A misuse throws. */
 export class Call implements Claimant {

@@ -1,10 +1,12 @@
-import type * as Cause from "effect/Cause"
+import * as Cause from "effect/Cause"
 import * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import type * as Fiber from "effect/Fiber"
+import * as FiberId from "effect/FiberId"
 import * as FiberRef from "effect/FiberRef"
 import * as FiberRefs from "effect/FiberRefs"
+import * as Option from "effect/Option"
 import * as Runtime from "effect/Runtime"
 import * as RuntimeFlags from "effect/RuntimeFlags"
 import * as Tracer from "effect/Tracer"
@@ -68,8 +70,11 @@ export const runHandler = <A, E, R>(
   const ended = Effect.async<Exit.Exit<A, E>>((resume) => {
     fiber.addObserver((exit) => resume(handBack(fiber, refs, exit)))
   })
-  return Effect.catchAllCause(call.restore(ended), () => {
-    hold.stopAfterGrace("grace")
+  return Effect.catchAllCause(call.restore(ended), (interruption) => {
+    hold.interrupt(
+      caller,
+      Option.getOrElse(Cause.interruptOption(interruption), () => FiberId.none)
+    )
     return ended
   })
 }

@@ -24,3 +24,12 @@ export const notJson = (value: unknown, at?: string | number, depth: number = 0)
 
 const found = (what: string, at: string | number | undefined): string =>
   at === undefined ? what : `${what} at "${at}"`
+
+/** A deep copy of parsed JSON. Unlike `structuredClone`, it shares the strings. */
+export const copyJson = (value: unknown): unknown => {
+  if (typeof value !== "object" || value === null) return value
+  if (Array.isArray(value)) return value.map(copyJson)
+  const copy: Record<string, unknown> = { ...value }
+  for (const name in copy) if (typeof copy[name] === "object") copy[name] = copyJson(copy[name])
+  return copy
+}

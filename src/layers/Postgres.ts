@@ -62,13 +62,15 @@ export const layer = (options: Options = {}): Layer.Layer<Storage.Storage | Post
         Effect.interruptible,
         Effect.forkScoped
       )
-      const storage = yield* Storage.make(makeBackend(own, table), options)
+      const home = located.name.replaceAll('"', "")
+      const keyPrefix = home === `public.${defaultTable}` ? "" : `${home}:`
+      const storage = yield* Storage.make({ ...makeBackend(own, table), keyPrefix }, options)
       const replays = new Replays(storage.holds, readOf)
       yield* Effect.addFinalizer(() => Effect.sync(() => replays.close()))
       return Context.make(Storage.Storage, storage).pipe(
         Context.add(PostgresStorage, {
           holds: storage.holds,
-          queue: new ConnectionQueue(storage.holds, makeReserve(shared, located)),
+          queue: new ConnectionQueue(storage.holds, makeReserve(shared, located), readOf("")),
           replays
         })
       )

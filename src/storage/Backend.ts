@@ -81,6 +81,14 @@ export interface Locked {
   readonly _tag: "Locked"
 }
 
+/** The batch's replies have passed `maxReplyBytes`, so nothing was done for this claim. It is sent again. */
+export interface Postponed {
+  readonly _tag: "Postponed"
+}
+
+/** How many bytes of outcomes a batch's replies, or a page of a listing, should hold before the rest is left for later. */
+export const maxReplyBytes: number = 4 << 20
+
 /** This operation failed, and may or may not have taken effect. */
 export interface Failed {
   readonly _tag: "Failed"
@@ -88,7 +96,7 @@ export interface Failed {
 }
 
 /** A store's answer to one operation. */
-export type Reply = Accepted | Held | Processed | Unreadable | Taken | Locked | Failed
+export type Reply = Accepted | Held | Processed | Unreadable | Taken | Locked | Postponed | Failed
 
 /** The replies that carry no data. */
 export const Reply: {
@@ -96,11 +104,13 @@ export const Reply: {
   readonly unreadable: Unreadable
   readonly taken: Taken
   readonly locked: Locked
+  readonly postponed: Postponed
 } = {
   accepted: { _tag: "Accepted" },
   unreadable: { _tag: "Unreadable" },
   taken: { _tag: "Taken" },
-  locked: { _tag: "Locked" }
+  locked: { _tag: "Locked" },
+  postponed: { _tag: "Postponed" }
 }
 
 /** Whether a key is being handled or is done. `unreadable` is a record in a format that this version does not know. */
@@ -155,6 +165,8 @@ export interface Backend {
   /** Deletes the key's record atomically. Without `force`, a live claim stays and the answer is `inFlight`. */
   readonly forget: (key: string, force: boolean) => Effect.Effect<"forgotten" | "absent" | "inFlight", unknown>
   readonly batching?: Batching | undefined
+  /** What sets these keys apart from equal ones on the same server, such as a prefix. It is part of `downstreamKey`. */
+  readonly keyPrefix?: string | undefined
   /** True if the records die with this process. Default false. */
   readonly isVolatile?: boolean | undefined
 }

@@ -2,8 +2,8 @@ import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import { ClaimLost, type StorageError } from "../Errors.js"
 import { awaitClaim } from "./awaitClaim.js"
-import type { Claim, Confirm, Operation, Reply } from "./Backend.js"
-import { Request } from "./Batcher.js"
+import type { Claim, Confirm } from "./Backend.js"
+import { type Answer, Priority, type Request } from "./Batcher.js"
 import { describe, layerClosed, storageError } from "./failure.js"
 import { type Claimant, type Found, heldUnseen, Hold, measured } from "./Hold.js"
 import { newOwner } from "./owner.js"
@@ -37,24 +37,21 @@ const sendClaim = (
   claim: Claim,
   isFirst: boolean
 ): Effect.Effect<Hold | Found, StorageError> => {
-  const request = holds.batcher.send(claim)
-  if (!(request instanceof Request))
-    return onClaimReply(holds, claimant, claim, measured(claimant, request, 0), undefined)
-  const undo = (reply: Reply): void => {
-    if (request.sent && mayHaveLanded(reply)) releaseLater(holds, claim)
+  const request = holds.batcher.send(claim.key, claim, isFirst ? Priority.claim : Priority.upkeep)
+  if (request._tag !== "Request") return onClaimReply(holds, claimant, claim, measured(claimant, request, 0), undefined)
+  const undo = (reply: Answer): void => {
+    if ((request.sentAt !== undefined || !isFirst) && mayHaveLanded(reply)) releaseLater(holds, claim)
   }
-  return awaitClaim(claimant, request, undo, (reply) => {
+  return awaitClaim(holds, claimant, request, undo, (reply) => {
     measured(claimant, reply, request.latency)
     if (reply._tag === "Failed") undo(reply)
+    if (reply._tag !== "Accepted") return onClaimReply(holds, claimant, claim, reply, request.sentAt)
     // An answer this slow may describe a claim that has lapsed since.
-    if (reply._tag === "Accepted" && isFirst && request.latency >= claim.ttl / 2) {
-      return sendClaim(holds, claimant, claim, false)
-    }
-    if (reply._tag === "Accepted" && request.latency >= claim.ttl) {
-      undo(reply)
-      return Exit.fail(storageError("claim", claim.key, "its answers take longer than claimTtl"))
-    }
-    return onClaimReply(holds, claimant, claim, reply, request.askedAt)
+    const age = request.askedAt + request.latency - request.sentAt!
+    if (isFirst && age >= claim.ttl / 2) return sendClaim(holds, claimant, claim, false)
+    if (age < claim.ttl) return onClaimReply(holds, claimant, claim, reply, request.sentAt)
+    undo(reply)
+    return Exit.fail(storageError("claim", claim.key, "its answers take longer than claimTtl"))
   })
 }
 
@@ -62,7 +59,7 @@ const onClaimReply = (
   holds: Holds,
   claimant: Claimant,
   claim: Claim,
-  reply: Reply,
+  reply: Answer,
   sentAt: number | undefined
 ): Effect.Effect<Hold | Found, StorageError> => {
   switch (reply._tag) {
@@ -88,7 +85,7 @@ const onClaimReply = (
   }
 }
 
-const mayHaveLanded = (reply: Reply): boolean => reply._tag === "Accepted" || reply._tag === "Failed"
+const mayHaveLanded = (reply: Answer): boolean => reply._tag === "Accepted" || reply._tag === "Failed"
 
 const releaseLater = (holds: Holds, { key, owner, ttl }: Claim): void => {
   if (holds.retries.size >= maxPendingReleases) return
@@ -122,13 +119,13 @@ class ClaimHold extends Hold {
     const period = this.#claim.ttl / renewalsPerTtl
     // The next one is due whether or not this one is answered: it may have gone down a dead connection.
     this.renewAt = now + period
-    const onAnyReply = (reply: Reply): void => {
+    const onAnyReply = (reply: Answer): void => {
       if (reply._tag === "Processed" && !this.running) this.holds.remove(this)
       if (this.running || !mayHaveLanded(reply)) return
       if (this.#settled) releaseLater(this.holds, this.#claim)
       else this.#renewalCrossed = true
     }
-    const onReply = (reply: Reply): void => {
+    const onReply = (reply: Answer): void => {
       onAnyReply(reply)
       if (this.#settled || reply._tag === "Accepted") return
       if (reply._tag !== "Failed" && reply._tag !== "Locked") return this.stop("taken")
@@ -136,19 +133,21 @@ class ClaimHold extends Hold {
       this.renewAt = Math.min(this.renewAt, failedAt + period / 4)
       this.holds.remind(this.renewAt, failedAt)
     }
-    const request = this.holds.batcher.send(this.#claim)
-    if (!(request instanceof Request)) return onReply(measured(this.claimant, request, 0))
+    const request = this.holds.batcher.send(this.#claim.key, this.#claim, Priority.upkeep)
+    if (request._tag !== "Request") return onReply(measured(this.claimant, request, 0))
     request.onLate = onAnyReply
     request.listen((reply) => onReply(measured(this.claimant, reply, request.latency)))
   }
 
-  override confirm(outcome: string): Effect.Effect<void, ClaimLost> {
+  override confirm(toOutcome: () => string): Effect.Effect<void, ClaimLost> {
     this.running = false
     const { fingerprint, key, owner } = this.#claim
     const { retention } = this.claimant.limits
-    const confirm: Confirm = { _tag: "Confirm", key, owner, fingerprint, outcome, retention }
-    return this.#send(confirm, (reply) => {
-      if (reply._tag === "Failed") return this.#confirmLater(confirm, reply.cause)
+    let made: Confirm | undefined
+    const confirm = (): Confirm =>
+      (made ??= { _tag: "Confirm", key, owner, fingerprint, outcome: toOutcome(), retention })
+    return this.#await(this.holds.batcher.send(key, confirm, Priority.confirm), (reply) => {
+      if (reply._tag === "Failed") return this.#confirmLater(confirm(), reply.cause)
       return this.#onConfirmed(reply) ? Exit.void : Exit.fail(new ClaimLost({ key, reason: "taken" }))
     })
   }
@@ -158,16 +157,15 @@ class ClaimHold extends Hold {
     this.#settled = true
     this.holds.remove(this)
     const { key, owner } = this.#claim
-    return this.#send({ _tag: "Release", key, owner }, (reply) => {
+    return this.#await(this.holds.batcher.send(key, { _tag: "Release", key, owner }, Priority.upkeep), (reply) => {
       if (reply._tag === "Failed") releaseLater(this.holds, this.#claim)
       else this.holds.waiters.wakeOne(key)
       return Exit.void
     })
   }
 
-  #send<E>(operation: Operation, onReply: (reply: Reply) => Effect.Effect<void, E>): Effect.Effect<void, E> {
-    const request = this.holds.batcher.send(operation)
-    if (!(request instanceof Request)) return onReply(measured(this.claimant, request, 0))
+  #await<E>(request: Answer | Request, onReply: (reply: Answer) => Effect.Effect<void, E>): Effect.Effect<void, E> {
+    if (request._tag !== "Request") return onReply(measured(this.claimant, request, 0))
     // Once storage has an answer of its own for duplicates, this process must stop giving one.
     request.onLate = (reply) => {
       if (reply._tag === "Accepted" || reply._tag === "Taken") this.holds.remove(this)
@@ -177,7 +175,7 @@ class ClaimHold extends Hold {
     )
   }
 
-  #onConfirmed(reply: Reply): boolean {
+  #onConfirmed(reply: Answer): boolean {
     this.#settled = true
     this.holds.remove(this)
     this.holds.waiters.wakeAll(this.#claim.key)

@@ -1,9 +1,11 @@
 import * as Cause from "effect/Cause"
 import * as Effect from "effect/Effect"
 import type { Claim, Failed } from "./Backend.js"
+import { Priority } from "./Batcher.js"
 import { Pending } from "./Deadlines.js"
 import { failed } from "./failure.js"
 import type { Holds } from "./Holds.js"
+import { Line } from "./Line.js"
 import type { Reserved, Session } from "./Transactions.js"
 
 // A pool cannot take a request back, so this is the most that claims which gave up can leave in its queue.
@@ -14,8 +16,6 @@ export class Opening extends Pending<Session> {
   readonly ticket: number
   readonly claims: ReadonlyArray<Claim>
   readonly undoable: boolean
-  /** Set once it has a connection. */
-  heardAt: number | undefined = undefined
 
   constructor(askedAt: number, ticket: number, claims: ReadonlyArray<Claim>, undoable: boolean) {
     super(askedAt)
@@ -30,45 +30,53 @@ export class Opening extends Pending<Session> {
  * claim is oldest when it arrives, or straight back.
  */
 export class ConnectionQueue {
+  /** How many of the pool's connections the guard's transactions hold. */
+  open = 0
   readonly #holds: Holds
   readonly #reserve: Effect.Effect<Reserved, unknown>
-  readonly #waiting = new Set<Opening>()
+  readonly #waiting: Line<Session, Opening>
   #tickets = 0
-  #servedAt = -Infinity
   #requests = 0
   /** Requests yet to be made. Each claim adds its own, since one under way may be a connection attempt that hangs. */
   #owed = 0
   #asking = false
+  #isProbing = false
 
-  constructor(holds: Holds, reserve: Effect.Effect<Reserved, unknown>) {
+  /** `probe` is any read, which shows whether the server answers. */
+  constructor(holds: Holds, reserve: Effect.Effect<Reserved, unknown>, probe: Claim) {
     this.#holds = holds
     this.#reserve = reserve
+    this.#waiting = new Line(holds.deadlines, "free connection in the pool")
+    this.#waiting.onQuiet = () => this.#probe(probe)
   }
 
-  /** Opens a transaction when a connection is free. Whoever stops waiting for it must `leave`. */
+  /** Opens a transaction when a connection is free. */
   join(claims: ReadonlyArray<Claim>, undoable: boolean): Opening {
     const opening = new Opening(this.#holds.background.now(), ++this.#tickets, claims, undoable)
-    // Waiting behind other handlers for a connection is not silence, so the deadline starts over while the queue moves.
-    opening.progress = () =>
-      opening.heardAt === undefined
-        ? { at: this.#servedAt, awaited: "free connection in the pool" }
-        : { at: opening.heardAt, awaited: "answer" }
-    this.#holds.deadlines.watch(opening)
-    this.#waiting.add(opening)
+    this.#waiting.join(opening, opening.askedAt)
     this.#owed++
     this.#askPool()
     return opening
   }
 
-  leave(opening: Opening): void {
-    if (this.#waiting.delete(opening)) this.#answer(opening, failed("the caller gave up"))
+  // Waiting behind slow handlers is not the store's silence, provided that the store answers.
+  #probe(read: Claim): void {
+    if (this.open === 0 || this.#isProbing) return
+    const request = this.#holds.batcher.send(read.key, read, Priority.upkeep)
+    if (request._tag !== "Request") return
+    this.#isProbing = true
+    request.listen((reply) => {
+      this.#isProbing = false
+      if (reply._tag !== "Failed") this.#waiting.heard(this.#holds.background.now())
+    })
   }
 
   #askPool(): void {
     // A closed pool refuses at once, which would recurse as deep as the queue is long.
     if (this.#asking) return
     this.#asking = true
-    while ((this.#owed = Math.min(this.#owed, this.#waiting.size)) > 0 && this.#requests < maxRequests) this.#request()
+    while (this.#owed > 0 && !this.#waiting.isEmpty && this.#requests < maxRequests) this.#request()
+    this.#owed = Math.min(this.#owed, this.#waiting.length)
     this.#asking = false
   }
 
@@ -84,23 +92,20 @@ export class ConnectionQueue {
     )
   }
 
-  /** A request has ended, and goes to `opening` if there is one. */
-  #settle(opening: Opening | undefined): void {
+  /** A request for a connection has ended, so another can be made. */
+  #settle(): void {
     this.#requests--
-    if (opening !== undefined) this.#waiting.delete(opening)
     this.#askPool()
   }
 
-  #oldest(): Opening | undefined {
-    return this.#waiting.values().next().value
-  }
-
   #serve(reserved: Reserved): Effect.Effect<void> {
-    const opening = this.#oldest()
-    this.#settle(opening)
+    const { background, deadlines } = this.#holds
+    const now = background.now()
+    this.#waiting.heard(now)
+    const opening = this.#waiting.take(now)
+    this.#settle()
     if (opening === undefined) return reserved.giveBack
-    const heard = (): number => (opening.heardAt = this.#holds.background.now())
-    this.#servedAt = heard()
+    const heard = (): number => (opening.silentSince = deadlines.awake(background.now()))
     return Effect.matchCause(reserved.begin(opening.claims, opening.undoable, heard), {
       onFailure: (cause) => this.#answer(opening, failed(Cause.squash(cause))),
       onSuccess: (session) => this.#answer(opening, session)
@@ -108,14 +113,11 @@ export class ConnectionQueue {
   }
 
   #refuse(cause: Cause.Cause<unknown>, lastTicket: number): void {
-    const opening = this.#oldest()
-    if (opening !== undefined && opening.ticket <= lastTicket) {
-      this.#settle(opening)
-      return this.#answer(opening, failed(Cause.squash(cause)))
-    }
+    const opening = this.#waiting.first()
+    if (opening !== undefined && opening.ticket <= lastTicket) this.#answer(opening, failed(Cause.squash(cause)))
     // The request is older than any claim here, which is owed a try of its own.
-    this.#owed++
-    this.#settle(undefined)
+    else this.#owed++
+    this.#settle()
   }
 
   #answer(opening: Opening, answer: Session | Failed): void {

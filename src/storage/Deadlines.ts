@@ -8,16 +8,19 @@ import { failed, layerClosed } from "./failure.js"
 /** An answer that storage still owes. It is given up at its deadline; the work behind it is never interrupted. */
 export class Pending<A> {
   answer: A | Failed | undefined = undefined
+  readonly askedAt: number
   /** Milliseconds from asking to the answer. */
   latency = 0
+  /** When its `timeout` began to count, on the clock of `Deadlines.awake`. */
+  silentSince = 0
   onAnswer: ((answer: A | Failed) => void) | undefined = undefined
   /** Told what came after the deadline, so that it can be undone. */
   onLate: ((answer: A | Failed) => void) | undefined = undefined
-  /** For a wait in stages: when it last got further, which restarts the deadline, and what it lacks now. */
-  progress: (() => { readonly at: number; readonly awaited: string }) | undefined = undefined
+  /** Set on a new claim that is not part of a running handler. A Layer that is closing need not send it. */
+  isNewWork = false
+  isWatched = false
   older: Pending<unknown> | undefined = undefined
   newer: Pending<unknown> | undefined = undefined
-  askedAt: number
 
   constructor(askedAt: number) {
     this.askedAt = askedAt
@@ -34,51 +37,84 @@ export class Pending<A> {
   }
 }
 
-/** Gives everything that is asked of storage the Layer's `timeout`. Oldest first, so one alarm serves all. */
+/** A queue of requests that have not been sent. */
+export interface Waiting {
+  readonly isEmpty: boolean
+  /** Fails those that have met `timeout` of silence, and gives the `silentSince` of the next. */
+  expire(awake: number, now: number): number
+  /** Fails requests because the Layer is closing. */
+  refuse(which: "newWork" | "all"): void
+}
+
+// A check that comes late shows that the event loop stalled.
+const checksPerTimeout = 20
+
+/** Fails what storage has left unanswered for the Layer's `timeout`. One alarm serves all. */
 export class Deadlines {
-  #oldest: Pending<unknown> | undefined
-  #newest: Pending<unknown> | undefined
+  readonly timeout: number
+  readonly queues: Array<Waiting> = []
+  /** Called after each check, which may have failed some requests. */
+  onCheck: () => void = () => {}
   readonly #alarm: Alarm
   readonly #background: Background
-  readonly timeout: number
-  /** Called after each round of timeouts. */
-  onTimeout: () => void = () => {}
+  readonly #period: number
+  /** The requests that have been sent, as a linked list. */
+  #newest: Pending<unknown> | undefined
+  #checkAt = Infinity
+  #stalled = 0
 
   constructor(background: Background, timeout: number) {
     this.#background = background
     this.timeout = timeout
-    this.#alarm = new Alarm(background, (now) => {
-      this.#expire(now)
-      return (this.#oldest?.askedAt ?? Infinity) + timeout
-    })
+    this.#period = Math.min(Math.ceil(timeout / checksPerTimeout), 250)
+    this.#alarm = new Alarm(background, (now) => this.#check(now))
   }
 
   get idle(): boolean {
-    return this.#oldest === undefined
+    return this.#newest === undefined && this.queues.every((queue) => queue.isEmpty)
   }
 
-  watch<A>(pending: Pending<A>): void {
+  /** The time, less the event loop's stalls. No answer can be read during one, so it is not the store's silence. */
+  awake(now: number): number {
+    return Math.min(now, this.#checkAt + this.#period) - this.#stalled
+  }
+
+  /** Makes sure of a check by the time that silence which began at `since` has lasted for `timeout`. */
+  expect(since: number, now: number): void {
+    const at = Math.min(now + this.#period, Math.max(now, since + this.#stalled + this.timeout))
+    if (at < this.#checkAt) this.#alarm.set((this.#checkAt = at), now)
+  }
+
+  watch<A>(pending: Pending<A>, now: number, since: number = this.awake(now)): void {
+    if (pending.isWatched) return
     const link = pending as Pending<unknown>
+    link.isWatched = true
+    link.silentSince = since
     link.older = this.#newest
-    if (this.#newest === undefined) {
-      this.#oldest = link
-      this.#alarm.set(pending.askedAt + this.timeout, pending.askedAt)
-    } else this.#newest.newer = link
+    if (this.#newest !== undefined) this.#newest.newer = link
     this.#newest = link
+    this.expect(since, now)
   }
 
   answer<A>(pending: Pending<A>, answer: A | Failed, now: number): void {
     if (pending.answer !== undefined) return pending.onLate?.(answer)
-    this.#unwatch(pending as Pending<unknown>)
+    if (pending.isWatched) this.unwatch(pending)
     pending.answer = answer
     pending.latency = now - pending.askedAt
     pending.onAnswer?.(answer)
   }
 
+  /** Fails a request that is still in line, so that it is never sent. */
+  withdraw<A>(pending: Pending<A>, cause: string = "the caller left"): void {
+    if (!pending.isWatched && pending.answer === undefined) this.answer(pending, failed(cause), this.#background.now())
+  }
+
   /** Starts `effect` apart from its caller, under the deadline. */
-  start<A extends object>(effect: Effect.Effect<A, unknown>): Pending<A> {
-    const pending = new Pending<A>(this.#background.now())
-    this.watch(pending)
+  start<A extends object>(
+    effect: Effect.Effect<A, unknown>,
+    pending: Pending<A> = new Pending<A>(this.#background.now())
+  ): Pending<A> {
+    this.watch(pending, pending.askedAt)
     this.#background.fork(effect).addObserver((exit) => {
       const answer = Exit.isSuccess(exit) ? exit.value : failed(Cause.squash(exit.cause))
       this.answer(pending, answer, this.#background.now())
@@ -87,30 +123,35 @@ export class Deadlines {
   }
 
   close(): void {
-    while (this.#oldest !== undefined) this.answer(this.#oldest, failed(layerClosed), this.#background.now())
+    for (const queue of this.queues) queue.refuse("all")
+    while (this.#newest !== undefined) this.answer(this.#newest, failed(layerClosed), this.#background.now())
     this.#alarm.cancel()
+    this.#checkAt = Infinity
   }
 
-  #unwatch(pending: Pending<unknown>): void {
+  unwatch<A>(pending: Pending<A>): void {
     const { newer, older } = pending
-    if (older === undefined) this.#oldest = newer
-    else older.newer = newer
+    if (older !== undefined) older.newer = newer
     if (newer === undefined) this.#newest = older
     else newer.older = older
     pending.older = pending.newer = undefined
-    if (this.#oldest === undefined) this.#alarm.rest()
+    pending.isWatched = false
   }
 
-  #expire(now: number): void {
-    for (let due = this.#oldest; due !== undefined && due.askedAt + this.timeout <= now; due = this.#oldest) {
-      const progress = due.progress?.()
-      // A connection that was got almost at once must not double the deadline.
-      if (progress !== undefined && progress.at > due.askedAt + this.timeout / 10) {
-        this.#unwatch(due)
-        due.askedAt = now
-        this.watch(due)
-      } else this.answer(due, failed(`no ${progress?.awaited ?? "answer"} within ${this.timeout} ms`), now)
+  #check(now: number): number {
+    const awake = this.awake(now)
+    this.#stalled = now - awake
+    this.#checkAt = Infinity
+    let next = Infinity
+    for (const queue of this.queues) next = Math.min(next, queue.expire(awake, now))
+    const overdue: Array<Pending<unknown>> = []
+    for (let pending = this.#newest; pending !== undefined; pending = pending.older) {
+      if (pending.silentSince + this.timeout <= awake) overdue.push(pending)
+      else next = Math.min(next, pending.silentSince)
     }
-    this.onTimeout()
+    for (const pending of overdue.reverse()) this.answer(pending, failed(`no answer within ${this.timeout} ms`), now)
+    this.onCheck()
+    if (next < Infinity) this.expect(next, now)
+    return this.#checkAt
   }
 }

@@ -1,5 +1,7 @@
 import type * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
+import type * as Fiber from "effect/Fiber"
+import type * as FiberId from "effect/FiberId"
 import { ClaimLost, type StorageError } from "../Errors.js"
 import type { Held, Processed, Unreadable } from "./Backend.js"
 import type { Holds } from "./Holds.js"
@@ -51,6 +53,9 @@ export class Hold {
   onStop: (() => void) | undefined = undefined
   stopAt: number
   stopReason: StopReason = "maxRun"
+  stoppedAt = Infinity
+  /** When its `grace`, and that of the guards inside it, began. */
+  graceFrom = Infinity
   renewAt = Infinity
   isBatch = false
   downstreamKey: string | undefined = undefined
@@ -60,6 +65,10 @@ export class Hold {
     this.claimant = claimant
     this.since = since
     this.stopAt = since + claimant.limits.maxRun
+  }
+
+  get isKeyless(): boolean {
+    return this.claimant.key === undefined
   }
 
   covers(key: string): boolean {
@@ -82,7 +91,7 @@ export class Hold {
 
   renew(_now: number): void {}
 
-  confirm(_outcome: string, _isFinalError: boolean): Effect.Effect<void, ClaimLost | StorageError> {
+  confirm(_toOutcome: () => string, _isFinalError: boolean): Effect.Effect<void, ClaimLost | StorageError> {
     return this.release()
   }
 
@@ -100,13 +109,21 @@ export class Hold {
       : new ClaimLost({ key: claimant.key ?? "", reason: stopped })
   }
 
-  /** Lets the handler go on for `grace` at most. */
-  stopAfterGrace(reason: StopReason): void {
-    const { grace } = this.claimant.limits
-    if (grace === 0) return this.stop(reason)
+  /** The caller is interrupted. Without a key no retry could replay the run, so there is nothing to finish it for. */
+  interrupt(caller: Fiber.RuntimeFiber<unknown, unknown>, interruptor: FiberId.FiberId): void {
+    const { background, interruptions } = this.holds
+    const from = interruptions.beganAt(this, interruptor, background.now())
+    caller.addObserver(() => interruptions.ended(from, interruptor, background.now()))
+    this.stopAfterGrace("grace", from, this.isKeyless ? 0 : this.claimant.limits.grace)
+  }
+
+  /** Lets the handler go on until `grace` after `from`, at most. */
+  stopAfterGrace(reason: StopReason, from: number, grace: number = this.claimant.limits.grace): void {
     const now = this.holds.background.now()
-    if (now + grace >= this.stopAt) return
-    this.stopAt = now + grace
+    this.graceFrom = Math.min(this.graceFrom, from)
+    if (from + grace <= now) return this.stop(reason)
+    if (from + grace >= this.stopAt) return
+    this.stopAt = from + grace
     this.stopReason = reason
     this.holds.remind(this.stopAt, now)
   }
@@ -119,6 +136,8 @@ export class Hold {
     if (reason === "maxRun" || reason === "taken") this.holds.remove(this)
     if (this.stopped !== undefined) return
     this.stopped = reason
+    this.stoppedAt = this.holds.background.now()
+    this.graceFrom = Math.min(this.graceFrom, this.stoppedAt)
     if (reason !== "grace") this.claimant.metrics.lostClaims(1)
     this.onStop?.()
   }

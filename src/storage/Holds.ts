@@ -1,14 +1,21 @@
 import * as Effect from "effect/Effect"
-import type { Backend } from "./Backend.js"
+import * as FiberId from "effect/FiberId"
+import type { StorageError } from "../Errors.js"
+import type { Backend, StoredRecord } from "./Backend.js"
 import { Alarm, type Background } from "./Background.js"
 import { Batcher } from "./Batcher.js"
 import { Deadlines } from "./Deadlines.js"
-import type { Claimant, Hold } from "./Hold.js"
+import type { Claimant, Found, Hold } from "./Hold.js"
+import { Interruptions } from "./Interruptions.js"
 import type { Limits } from "./limits.js"
+import { Questions } from "./Questions.js"
 import { Retries } from "./Retries.js"
+import { SharedReads } from "./SharedReads.js"
 import { Waiters } from "./Waiters.js"
 
 const closePoll = 10
+// A longer gap between polls is a stall of this process, and not the store's silence.
+const longestPoll = 100
 const stillClockCheck = 250
 
 /** One Layer's runs in flight. A single loop renews their claims and stops those that run too long. */
@@ -18,30 +25,42 @@ export class Holds {
   readonly batcher: Batcher
   readonly retries: Retries
   readonly waiters: Waiters
+  readonly questions: Questions
+  readonly claims: SharedReads<Hold | Found, StorageError> = new SharedReads((found) => found._tag !== "Hold")
+  readonly inspections: SharedReads<StoredRecord | undefined, StorageError> = new SharedReads(() => true)
+  readonly interruptions: Interruptions = new Interruptions()
   readonly defaults: Limits
   readonly holder: string
-  #closing = false
+  readonly downstreamPrefix: string
+  #closingSince: number | undefined = undefined
   readonly #holds = new Map<string | Hold, Hold>()
   readonly #alarm: Alarm
 
   constructor(
     backend: Backend,
     background: Background,
-    settings: { readonly defaults: Limits; readonly timeout: number; readonly holder: string }
+    settings: {
+      readonly defaults: Limits
+      readonly timeout: number
+      readonly holder: string
+      readonly downstreamPrefix: string
+    }
   ) {
     this.background = background
     this.defaults = settings.defaults
     this.holder = settings.holder
+    this.downstreamPrefix = settings.downstreamPrefix
     this.deadlines = new Deadlines(background, settings.timeout)
     this.batcher = new Batcher(backend, background, this.deadlines)
     this.retries = new Retries(background, this.batcher)
+    this.questions = new Questions(background, this.deadlines, this.batcher.concurrency)
     this.waiters = new Waiters(background)
     this.#alarm = new Alarm(background, (now) => this.#step(now))
   }
 
   /** While the Layer closes, only handlers that are finishing may go on to their next step. */
   refuses(claimant: Claimant): boolean {
-    return this.#closing && claimant.outer?.running !== true
+    return this.#closingSince !== undefined && claimant.outer?.running !== true
   }
 
   get(key: string): Hold | undefined {
@@ -51,7 +70,7 @@ export class Holds {
   add(hold: Hold): void {
     this.#holds.set(hold.slot, hold)
     this.remind(Math.min(hold.renewAt, hold.stopAt), hold.since)
-    if (this.#closing) hold.stopAfterGrace("closed")
+    if (this.#closingSince !== undefined) hold.stopAfterGrace("closed", this.#closingSince)
   }
 
   remove(hold: Hold): void {
@@ -65,20 +84,21 @@ export class Holds {
     this.#alarm.set(at, now)
   }
 
-  /** Gives running handlers their `grace`, then storage its `timeout` to record what is unsettled. */
+  /** Gives running handlers their `grace`, then waits for storage for as long as it goes on recording what is unsettled. */
   close(): Effect.Effect<void> {
     return Effect.suspend(() => {
-      this.#closing = true
+      const now = (this.#closingSince = this.background.now())
+      for (const queue of this.deadlines.queues) queue.refuse("newWork")
       this.waiters.close()
       this.retries.hurry()
-      const now = this.background.now()
       let lastStop = now
       for (const hold of this.#holds.values()) {
         if (!hold.running) continue
-        hold.stopAfterGrace("closed")
-        lastStop = Math.max(lastStop, Math.min(hold.stopAt, now + hold.claimant.limits.grace))
+        const from = this.interruptions.beganAt(hold, FiberId.none, now)
+        hold.stopAfterGrace("closed", from)
+        lastStop = Math.max(lastStop, Math.min(hold.stopAt, hold.graceFrom + hold.claimant.limits.grace))
       }
-      return Effect.flatMap(this.#drained(lastStop + this.deadlines.timeout), () => this.#shutDown())
+      return Effect.flatMap(this.#drained(lastStop), () => this.#shutDown())
     })
   }
 
@@ -95,9 +115,12 @@ export class Holds {
     return Math.max(next, now + this.#holds.size / 1000)
   }
 
-  #drained(limit: number): Effect.Effect<void> {
+  #drained(lastStop: number): Effect.Effect<void> {
     const idle = (): boolean => this.#holds.size === 0 && this.retries.size === 0 && this.deadlines.idle
     if (idle()) return Effect.void
+    let { settlements } = this.batcher
+    let polledAt = this.background.now()
+    let silence = 0
     return Effect.async((resume) => {
       const finish = (): void => {
         alarm.cancel()
@@ -105,7 +128,11 @@ export class Holds {
         resume(Effect.void)
       }
       const alarm = new Alarm(this.background, (now) => {
-        if (!idle() && now < limit) return now + closePoll
+        const isMoving = this.batcher.settlements > settlements || now <= lastStop
+        silence = isMoving ? 0 : silence + Math.min(now - polledAt, longestPoll)
+        settlements = this.batcher.settlements
+        polledAt = now
+        if (!idle() && silence < this.deadlines.timeout) return now + closePoll
         finish()
         return Infinity
       })

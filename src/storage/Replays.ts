@@ -1,6 +1,6 @@
 import * as Effect from "effect/Effect"
-import type { Claim, Processed, Reply } from "./Backend.js"
-import { Request } from "./Batcher.js"
+import type { Claim, Processed } from "./Backend.js"
+import { type Answer, Priority } from "./Batcher.js"
 import { Deadlines, Pending } from "./Deadlines.js"
 import { type Claimant, measured } from "./Hold.js"
 import type { Holds } from "./Holds.js"
@@ -56,13 +56,13 @@ export class Replays {
     this.#deadlines.close()
   }
 
-  #read(key: string): Pending<Reply> {
+  #read(key: string): Pending<Answer> {
     const { background, batcher } = this.#holds
-    const pending = new Pending<Reply>(background.now())
-    this.#deadlines.watch(pending)
-    const answer = (reply: Reply): void => this.#deadlines.answer(pending, reply, background.now())
-    const asked = batcher.send(this.#readOf(key))
-    if (asked instanceof Request) asked.listen(answer)
+    const pending = new Pending<Answer>(background.now())
+    this.#deadlines.watch(pending, pending.askedAt)
+    const answer = (reply: Answer): void => this.#deadlines.answer(pending, reply, background.now())
+    const asked = batcher.send(key, this.#readOf(key), Priority.claim)
+    if (asked._tag === "Request") asked.listen(answer)
     else answer(asked)
     return pending
   }

@@ -1,12 +1,12 @@
-import type { Confirm, Release, Reply } from "./Backend.js"
+import type { Confirm, Release } from "./Backend.js"
 import { Alarm, type Background } from "./Background.js"
-import { type Batcher, Request } from "./Batcher.js"
+import { type Answer, type Batcher, Priority } from "./Batcher.js"
 import { failed, layerClosed } from "./failure.js"
 
 interface Retry {
   readonly operation: Confirm | Release
   readonly giveUpAt: number
-  readonly onDone: (reply: Reply) => void
+  readonly onDone: (reply: Answer) => void
   pause: number
   dueAt: number
 }
@@ -41,7 +41,7 @@ export class Retries {
   }
 
   /** Sends now. `onDone` gets storage's answer, or the last failure once `patience` has run out. */
-  add(operation: Confirm | Release, patience: number, onDone: (reply: Reply) => void): void {
+  add(operation: Confirm | Release, patience: number, onDone: (reply: Answer) => void): void {
     const now = this.#background.now()
     const retry = { operation, giveUpAt: now + patience, onDone, pause: firstPause, dueAt: now }
     this.#retries.add(retry)
@@ -62,15 +62,17 @@ export class Retries {
 
   #send(retry: Retry): void {
     retry.dueAt = Infinity
-    const reply = this.#batcher.send(retry.operation)
-    if (!(reply instanceof Request)) return this.#onReply(retry, reply)
+    const { operation } = retry
+    const priority = operation._tag === "Confirm" ? Priority.confirm : Priority.upkeep
+    const reply = this.#batcher.send(operation.key, operation, priority)
+    if (reply._tag !== "Request") return this.#onReply(retry, reply)
     reply.onLate = (answer) => {
       if (answer._tag === "Accepted" || answer._tag === "Taken") this.#onReply(retry, answer)
     }
     reply.listen((answer) => this.#onReply(retry, answer))
   }
 
-  #onReply(retry: Retry, reply: Reply): void {
+  #onReply(retry: Retry, reply: Answer): void {
     if (!this.#retries.has(retry)) return
     const now = this.#background.now()
     if (reply._tag === "Failed" && now < retry.giveUpAt && !this.#closed) {

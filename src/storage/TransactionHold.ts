@@ -4,6 +4,7 @@ import * as Exit from "effect/Exit"
 import type { StorageError } from "../Errors.js"
 import { awaitClaim } from "./awaitClaim.js"
 import { type Claim, type Failed, Reply } from "./Backend.js"
+import type { ConnectionQueue } from "./ConnectionQueue.js"
 import { layerClosed, storageError } from "./failure.js"
 import { type Claimant, type Found, heldUnseen, Hold, measured } from "./Hold.js"
 import { newOwner } from "./owner.js"
@@ -57,7 +58,7 @@ export const begin = (
   const undo = (session: Session | Failed): void => {
     if (session._tag === "Session") holds.deadlines.start(Effect.as(session.rollback, Reply.accepted))
   }
-  const begun = awaitClaim(claimant, pending, undo, (session) => {
+  return awaitClaim(holds, claimant, pending, undo, (session) => {
     measured(claimant, session, pending.latency)
     if (holds.refuses(claimant)) {
       undo(session)
@@ -65,10 +66,6 @@ export const begin = (
     }
     if (session._tag === "Session") return Exit.succeed(new TransactionHold(transactions, claimant, claims, session))
     return Exit.fail(storageError("claim", firstKey, session.cause))
-  })
-  return Effect.catchAllCause(begun, (cause) => {
-    queue.leave(pending)
-    return Effect.failCause(cause)
   })
 }
 
@@ -83,12 +80,15 @@ export class TransactionHold extends Hold {
   readonly inTheWay: ReadonlyArray<Found | undefined>
   readonly #claims: ReadonlyArray<Claim>
   readonly #session: Session
+  readonly #queue: ConnectionQueue
 
-  constructor({ holds }: Transactions, claimant: Claimant, claims: ReadonlyArray<Claim>, session: Session) {
+  constructor({ holds, queue }: Transactions, claimant: Claimant, claims: ReadonlyArray<Claim>, session: Session) {
     super(holds, claimant, holds.background.now())
     this.inTheWay = session.replies.map(inTheWay)
     this.#claims = claims.filter((_, index) => this.inTheWay[index] === undefined)
     this.#session = session
+    this.#queue = queue
+    queue.open++
     const { key } = claimant
     if (key !== undefined && this.#claims.length > 0 && holds.get(key) === undefined) this.slot = key
     holds.add(this)
@@ -96,6 +96,10 @@ export class TransactionHold extends Hold {
 
   get aborted(): boolean {
     return this.#session.aborted
+  }
+
+  override get isKeyless(): boolean {
+    return this.#claims.length === 0
   }
 
   override covers(key: string): boolean {
@@ -110,10 +114,10 @@ export class TransactionHold extends Hold {
     return this.#session.isIn(context)
   }
 
-  override confirm(outcome: string, isFinalError: boolean): Effect.Effect<void, StorageError> {
+  override confirm(toOutcome: () => string, isFinalError: boolean): Effect.Effect<void, StorageError> {
     const { retention } = this.claimant.limits
     const keys = this.#claims.map((claim) => claim.key)
-    const commit = this.#session.commit(keys, { outcome, retention, undoWrites: isFinalError })
+    const commit = this.#session.commit(keys, { outcome: toOutcome(), retention, undoWrites: isFinalError })
     return Effect.flatMap(this.#end(commit), (reply) => {
       for (const { key } of this.#claims) this.holds.waiters.wakeAll(key)
       if (reply._tag !== "Failed") return Exit.void
@@ -133,6 +137,7 @@ export class TransactionHold extends Hold {
     return Effect.map(pending.await(), (reply) => {
       measured(this.claimant, reply, pending.latency)
       this.holds.remove(this)
+      this.#queue.open--
       return reply
     })
   }

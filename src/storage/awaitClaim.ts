@@ -2,18 +2,22 @@ import * as Effect from "effect/Effect"
 import type { Failed } from "./Backend.js"
 import type { Pending } from "./Deadlines.js"
 import type { Claimant } from "./Hold.js"
+import type { Holds } from "./Holds.js"
 
 /** Waits for a claim's answer. One that comes after the deadline, or after its caller has gone, is given to `undo`. */
 export const awaitClaim = <A, B, E>(
+  holds: Holds,
   claimant: Claimant,
   pending: Pending<A>,
   undo: (answer: A | Failed) => void,
   onAnswer: (answer: A | Failed) => Effect.Effect<B, E>
 ): Effect.Effect<B, E> => {
   pending.onLate = undo
+  pending.isNewWork = claimant.outer?.running !== true
   return Effect.matchCauseEffect(claimant.restore(pending.await()), {
     onFailure: (interrupted) => {
       pending.listen(undo)
+      holds.deadlines.withdraw(pending)
       return Effect.failCause(interrupted)
     },
     onSuccess: onAnswer

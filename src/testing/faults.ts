@@ -123,6 +123,7 @@ export const breakBackend = (backend: Backend, choose: ChooseFault, network: Net
 
   return {
     batching: backend.batching,
+    keyPrefix: backend.keyPrefix,
     isVolatile: backend.isVolatile,
     execute: (operations) => {
       const faults = operations.map((operation) => choose(operation))

@@ -1,6 +1,7 @@
 import { expect } from "@effect/vitest"
 import { Effect, Fiber, TestClock } from "effect"
 import { withIdempotency, withOutcome } from "effect-idempotency"
+import { readFileSync } from "node:fs"
 import { counter, gate, job, jobKey, numbered } from "../support/handlers.js"
 import { entryOf, eventually, failing, has, onEveryStorage, onTestClock, reaches, until } from "../support/scenario.js"
 
@@ -106,4 +107,17 @@ onTestClock("storage that always answers later than claimTtl runs no handler", f
   yield* eventually(TestClock.adjust("1 second"), () => call.unsafePoll() !== null)
   expect(yield* Fiber.join(call)).toMatchObject({ ...atClaim, detail: expect.stringContaining("claimTtl") })
   expect(handler.runs).toBe(0)
+})
+
+onTestClock("a claim that lands after its release, unanswered, blocks its key for claimTtl", function* (store) {
+  const [a, b, wire] = [yield* store.tapped(), yield* store.worker({ wait: "0 millis" }), yield* gate]
+  a.link.intercept = (operations, send) =>
+    has(operations, "Claim") ? Effect.all([wire.pass, send]).pipe(Effect.zipRight(Effect.never)) : send
+  const call = yield* Effect.fork(Effect.flip(a.run(withIdempotency(Effect.void, job))))
+  yield* Effect.all([TestClock.adjust("6 seconds"), Fiber.join(call), wire.open, b.run(reaches(jobKey, "inFlight"))])
+  yield* TestClock.adjust("299 seconds")
+  expect(yield* Effect.flip(b.run(withIdempotency(Effect.void, job)))).toMatchObject({ _tag: "InFlight" })
+  yield* Effect.zipRight(TestClock.adjust("1 second"), b.run(withIdempotency(Effect.void, job)))
+  const manual = readFileSync(new URL("../../docs/guard.md", import.meta.url), "utf8")
+  expect(manual).toMatch(/lands after that release.*never answered.*`claimTtl`/)
 })

@@ -9,7 +9,7 @@ import { startRedis } from "../../scripts/servers/index.js"
 import { counter, defectOf, job, jobKey, numbered, together } from "../support/handlers.js"
 import { entryOf, live, patient, reaches, start } from "../support/scenario.js"
 import { unique } from "../support/storages.js"
-import { faultyProxy } from "../support/wire.js"
+import { faultyProxy, owned } from "../support/wire.js"
 
 const url = inject("redisUrl")
 const connect = (to: string, options: RedisOptions = {}) =>
@@ -19,11 +19,7 @@ const connect = (to: string, options: RedisOptions = {}) =>
   )
 const worker = (options: Partial<RedisStorage.UrlOptions> = {}) =>
   start(RedisStorage.layer({ url, keyPrefix: `${unique()}:`, ...patient, ...options }))
-const ownServer = (...args: Array<string>) =>
-  Effect.acquireRelease(
-    Effect.promise(() => startRedis({ args })),
-    (server) => Effect.promise(server.stop)
-  )
+const ownServer = (...args: Array<string>) => owned(() => startRedis({ args }))
 const listed = Effect.map(Stream.runCollect(Storage.list()), (entries) => [
   ...new Set(Array.from(entries, ({ key }) => key))
 ])

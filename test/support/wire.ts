@@ -5,12 +5,15 @@ import { startProxy } from "../../scripts/servers/index.js"
 
 const withPort = (url: string, port: number) => Object.assign(new URL(url), { port }).href
 
+/** A server of the test's own, until the test ends. */
+export const owned = <S extends { stop: () => Promise<unknown> }>(start: () => Promise<S>) =>
+  Effect.acquireRelease(Effect.promise(start), (server) => Effect.promise(server.stop))
+
 /** A proxy that breaks on demand, in front of a test server, until the test ends. */
 export const faultyProxy = (url: string) =>
-  Effect.acquireRelease(
-    Effect.promise(() => startProxy(Number(new URL(url).port))),
-    (proxy) => Effect.promise(proxy.stop)
-  ).pipe(Effect.map((proxy) => ({ ...proxy, url: withPort(url, proxy.port) })))
+  owned(() => startProxy(Number(new URL(url).port))).pipe(
+    Effect.map((proxy) => ({ ...proxy, url: withPort(url, proxy.port) }))
+  )
 
 /**
  * A proxy that counts round trips to a test server: each match of `request`, or without one each time that a client

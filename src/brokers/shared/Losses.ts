@@ -83,7 +83,7 @@ export class Losses {
       const ended = exit._tag === "Success" ? exit.value : undefined
       // The broker took it back under its handler, so nothing else counts this run.
       if (ended !== undefined && didRun(ended) && delivery.isLost?.() === true && earlier.length < maxLostDeliveries) {
-        return Effect.ignore(mark.confirm("", false))
+        return Effect.ignore(mark.confirm(() => "", false))
       }
       return Effect.zipRight(mark.release(), ended?._tag === "Ack" ? this.#forget(earlier) : Effect.void)
     })

@@ -1,4 +1,4 @@
-import { type Claim, type Operation, Reply } from "../../storage/Backend.js"
+import { type Claim, maxReplyBytes, type Operation, Reply } from "../../storage/Backend.js"
 
 type Cell = string | number | null
 
@@ -35,6 +35,12 @@ export const columnsOf = (operations: ReadonlyArray<Operation>): Array<Array<Cel
   return columns
 }
 
+/** Selects from `lines`, a set of them. Once the reply is full, each long line only says that it is postponed. */
+export const withinReplyLimit = (lines: string): string => `SELECT CASE
+    WHEN octet_length(line) > 1024 AND sum(octet_length(line)) OVER (ROWS UNBOUNDED PRECEDING) - octet_length(line) > ${maxReplyBytes}
+    THEN split_part(line, '|', 1) || '|>|||' ELSE line
+  END AS line FROM ${lines} AS lines (line)`
+
 /** Reads the function's lines. An operation without one was accepted. */
 export const toReplies = (operations: ReadonlyArray<Operation>, lines: ReadonlyArray<string>): Array<Reply> => {
   const replies = operations.map((): Reply => Reply.accepted)
@@ -58,6 +64,7 @@ const toReply = (
   fingerprint: string | undefined,
   rest: string
 ): Reply => {
+  if (state === ">") return Reply.postponed
   // Where the row is one that the operation would have changed, it did not get the lock.
   const isOwnClaim = state === "c" && isOwn
   if (operation._tag === "Release") return isOwnClaim ? Reply.locked : Reply.accepted

@@ -1,9 +1,17 @@
 import type { SqlError } from "@effect/sql/SqlError"
 import * as Effect from "effect/Effect"
-import { type Backend, type Operation, Reply, type State, type StoredRecord } from "../../storage/Backend.js"
+import {
+  type Backend,
+  maxReplyBytes,
+  type Operation,
+  Reply,
+  type State,
+  type StoredRecord
+} from "../../storage/Backend.js"
 import { failed } from "../../storage/failure.js"
-import { columnsOf, toReplies } from "./apply.js"
-import { isBadOperation, isContention } from "./errors.js"
+import { columnsOf, toReplies, withinReplyLimit } from "./apply.js"
+import { isBadOperation, isContention, isSerializationFailure } from "./errors.js"
+import { arrayLiteral } from "./literal.js"
 import type { Table } from "./migrate.js"
 import type { Query, Row } from "./query.js"
 import { isLive, lockOf } from "./schema.js"
@@ -12,6 +20,8 @@ import { isLive, lockOf } from "./schema.js"
 export const batchesUnderWay = 2
 
 const pageSize = 500
+// So few results cannot overfill a reply by much, and checking that they do not would slow a lone call.
+const fewOperations = 4
 
 const epochMillis = (time: string): string => `floor(extract(epoch FROM ${time}) * 1000)::text`
 const stateOfRow =
@@ -29,11 +39,24 @@ const toStored = ([key, state, since, expiresAt, holder, fingerprint, outcome]: 
 })
 
 export const makeBackend = (query: Query, table: Table): Backend => {
-  const applyText = `SELECT unnest(${table.sibling("apply")}($1, $2, $3, $4, $5, $6))`
+  const lines = (args: string): string => `unnest(${table.sibling("apply")}(${args}))`
+  const parameters = "$1, $2, $3, $4, $5, $6"
+  const [applyFew, applyMany] = [`SELECT ${lines(parameters)}`, withinReplyLimit(lines(parameters))]
 
-  const execute = (operations: ReadonlyArray<Operation>): Effect.Effect<ReadonlyArray<Reply>, SqlError> =>
+  // Above READ COMMITTED, batches of different keys conflict. Setting the level means doing without parameters, which
+  // is slower, so it waits for the first conflict.
+  let mustSetIsolation = false
+  const apply = (operations: ReadonlyArray<Operation>): ReturnType<Query> =>
+    mustSetIsolation
+      ? query(withinReplyLimit(lines(columnsOf(operations).map(arrayLiteral).join(", "))))
+      : query(operations.length <= fewOperations ? applyFew : applyMany, columnsOf(operations))
+
+  const execute = (
+    operations: ReadonlyArray<Operation>,
+    setsIsolation = mustSetIsolation
+  ): Effect.Effect<ReadonlyArray<Reply>, SqlError> =>
     Effect.matchEffect(
-      Effect.suspend(() => query(applyText, columnsOf(operations))),
+      Effect.suspend(() => apply(operations)),
       {
         onSuccess: (rows) =>
           Effect.succeed(
@@ -43,6 +66,10 @@ export const makeBackend = (query: Query, table: Table): Backend => {
             )
           ),
         onFailure: (error) => {
+          if (isSerializationFailure(error) && !setsIsolation) {
+            mustSetIsolation = true
+            return execute(operations)
+          }
           if (!isContention(error) && !isBadOperation(error)) return Effect.fail(error)
           if (operations.length === 1) return Effect.succeed([isContention(error) ? Reply.locked : failed(error)])
           return isContention(error) ? aroundLocks(operations) : inHalves(operations)
@@ -85,12 +112,17 @@ export const makeBackend = (query: Query, table: Table): Backend => {
 
   // Pages are cut before the state is looked at, so that each statement does bounded work.
   const listText = `WITH page AS MATERIALIZED (
-      SELECT * FROM ${table.name} WHERE key >= $1 AND key > $2 ORDER BY key LIMIT $4
+      SELECT *, coalesce(sum(octet_length(outcome)) FILTER (WHERE wanted)
+        OVER (ORDER BY key ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING), 0) <= ${maxReplyBytes} AS fits
+      FROM (
+        SELECT *, starts_with(r.key, $1) AND ${isLive("now()")} AND ($3::text IS NULL OR ${stateOfRow} = $3) AS wanted
+        FROM ${table.name} r WHERE key >= $1 AND key > $2 ORDER BY key LIMIT $4
+      ) AS next
     )
-    SELECT ${recordColumns} FROM page r
-    WHERE starts_with(r.key, $1) AND ${isLive("now()")} AND ($3::text IS NULL OR ${stateOfRow} = $3)
+    SELECT ${recordColumns} FROM page r WHERE wanted AND fits
     UNION ALL
-    SELECT max(key), NULL, NULL, NULL, NULL, NULL, NULL FROM page HAVING count(*) = $4 AND starts_with(max(key), $1)`
+    SELECT max(key) FILTER (WHERE fits), NULL, NULL, NULL, NULL, NULL, NULL FROM page
+    HAVING NOT bool_and(fits) OR count(*) = $4 AND starts_with(max(key), $1)`
 
   const forgetText = `WITH found AS (
       SELECT r.key, ${isLive("now()")} AS live, r.outcome IS NULL AND r.format = 1 AND NOT $2 AS refused
@@ -121,7 +153,7 @@ export const makeBackend = (query: Query, table: Table): Backend => {
         const record = yield* inspect(key)
         // No expiry marks a claim in an open transaction, which only the end of its connection can free.
         if (record?.state === "inFlight" && record.expiresAt === undefined) return "inFlight"
-        const rows = yield* query(forgetText, [key, force])
+        const rows = yield* Effect.retry(query(forgetText, [key, force]), { while: isSerializationFailure, times: 5 })
         return (rows[0]?.[0] ?? "absent") as "absent" | "inFlight" | "forgotten"
       })
   }

@@ -1,4 +1,6 @@
+import type { Connection } from "@effect/sql/SqlConnection"
 import type { SqlError } from "@effect/sql/SqlError"
+import * as Effect from "effect/Effect"
 
 const codeOf = (error: SqlError): string => String((error.cause as { code?: unknown } | undefined)?.code)
 
@@ -10,3 +12,12 @@ export const isBadOperation = (error: SqlError): boolean => /^(22|23|54)/.test(c
 
 /** A cancel request or `statement_timeout`. */
 export const isCancellation = (error: SqlError): boolean => codeOf(error) === "57014"
+
+/** It happens only above READ COMMITTED. */
+export const isSerializationFailure = (error: SqlError): boolean => codeOf(error) === "40001"
+
+/** Ends a connection that leads to a read-only server, as after a failover. Its pool would otherwise keep it for good. */
+export const hangUpIfReadOnly = (connection: Connection, error: SqlError): Effect.Effect<void> =>
+  Effect.sync(() => {
+    if (codeOf(error) === "25006") void (connection as Connection & { pg: { end: () => Promise<void> } }).pg.end()
+  })

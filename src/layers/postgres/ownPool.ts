@@ -7,9 +7,10 @@ import * as Layer from "effect/Layer"
 import * as Scope from "effect/Scope"
 import { Socket } from "node:net"
 import { describe } from "../../storage/failure.js"
+import { dropWhenSilent } from "../silence.js"
 import { batchesUnderWay } from "./backend.js"
 import type { Table } from "./migrate.js"
-import { type Query, queryOn } from "./query.js"
+import { type Query, queryOn, runOn } from "./query.js"
 
 interface Lease {
   readonly connection: Connection
@@ -62,7 +63,8 @@ const connect = (settings: PgClient.PgClientConfig, timeout: number): Effect.Eff
       stream: () => {
         const stream = settings.stream?.() ?? new Socket()
         if (!(stream instanceof Socket)) return stream
-        return stream.setTimeout(Math.min(2 * timeout, 2 ** 31 - 1)).on("timeout", () => isStuck() && stream.destroy())
+        const stop = dropWhenSilent(() => (isStuck() ? stream : undefined), timeout)
+        return stream.on("close", stop)
       }
     })
     const sql = Context.get(yield* Layer.build(layer), PgClient.PgClient)
@@ -90,10 +92,10 @@ const connect = (settings: PgClient.PgClientConfig, timeout: number): Effect.Eff
       )
     })
 
-    const run = (lease: Lease, text: string, params: ReadonlyArray<unknown>): ReturnType<Query> => {
+    const run = (lease: Lease, ...[text, params]: Parameters<Query>): ReturnType<Query> => {
       const statement = { since: performance.now() }
       running.add(statement)
-      return Effect.matchCauseEffect(lease.connection.executeValues(text, params) as ReturnType<Query>, {
+      return Effect.matchCauseEffect(runOn(lease.connection, text, params), {
         onFailure: (cause) => {
           running.delete(statement)
           return Effect.zipRight(giveBack(lease), Effect.failCause(cause))

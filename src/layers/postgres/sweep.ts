@@ -19,7 +19,7 @@ export const sweep = (query: Query, table: Table): Effect.Effect<void, SqlError>
   const percent = `least(100, ${sampledPages * 100 * 8192}.0 / greatest(1, pg_relation_size('${table.name}')))`
   const lapsed = deleteSome(table, `${table.name} TABLESAMPLE SYSTEM (${percent}) WHERE lapses_at <= now()`)
   // Left to finish if the Layer closes: cancelling a statement needs another connection, and keeps its own.
-  const run = (text: string): ReturnType<Query> => Effect.disconnect(Effect.uninterruptible(query(text, [])))
+  const run = (text: string): ReturnType<Query> => Effect.disconnect(Effect.uninterruptible(query(text)))
   return run(expired).pipe(
     Effect.repeat({ while: (rows) => Number(rows[0]?.[0]) === batchSize }),
     Effect.zipRight(run(lapsed)),

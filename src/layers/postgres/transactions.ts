@@ -7,9 +7,9 @@ import * as Exit from "effect/Exit"
 import * as Scope from "effect/Scope"
 import { type Claim, Reply } from "../../storage/Backend.js"
 import type { Reserved, Session } from "../../storage/Transactions.js"
-import { toReplies } from "./apply.js"
+import { toReplies, withinReplyLimit } from "./apply.js"
 import { beginWith } from "./beginWith.js"
-import { isContention } from "./errors.js"
+import { hangUpIfReadOnly, isContention } from "./errors.js"
 import { LentConnection } from "./LentConnection.js"
 import { arrayLiteral } from "./literal.js"
 import { lockedKeys } from "./lockedKeys.js"
@@ -23,6 +23,12 @@ interface Result {
 const savepoint = "idempotency_handler"
 // Each try after the second follows a search for locked keys, and fails only if more were locked since.
 const maxTries = 4
+
+// A batch replays no results, so only its final errors are worth their bytes. One that is postponed counts as in flight.
+const withoutResults = (lines: string): string =>
+  withinReplyLimit(
+    `(SELECT CASE WHEN split_part(left(line, 200), '|', 5) LIKE '!%' THEN line ELSE left(line, 200) END FROM ${lines} AS line)`
+  )
 
 const amongLocked = (
   claims: ReadonlyArray<Claim>,
@@ -47,10 +53,9 @@ export const makeReserve = (sql: SqlClient, table: Table): Effect.Effect<Reserve
 
   const opening = (claims: ReadonlyArray<Claim>, undoable: boolean): string => {
     const column = (field: "key" | "owner" | "fingerprint"): string => arrayLiteral(claims.map((claim) => claim[field]))
+    const lines = `unnest(${mark}(${column("key")}, ${column("owner")}, ${column("fingerprint")}))`
     const marking =
-      claims.length === 0
-        ? ""
-        : `; SELECT unnest(${mark}(${column("key")}, ${column("owner")}, ${column("fingerprint")})) AS line`
+      claims.length === 0 ? "" : `; ${claims.length === 1 ? `SELECT ${lines} AS line` : withoutResults(lines)}`
     return `BEGIN${marking}${undoable ? `; SAVEPOINT ${savepoint}` : ""}`
   }
 
@@ -128,7 +133,9 @@ export const makeReserve = (sql: SqlClient, table: Table): Effect.Effect<Reserve
         }
       })
 
-    return Effect.catchAll(attempt(claims, 1), (error) => Effect.zipRight(rollback, Effect.fail(error)))
+    return Effect.catchAll(attempt(claims, 1), (error) =>
+      Effect.zipRight(Effect.zipRight(hangUpIfReadOnly(connection, error), rollback), Effect.fail(error))
+    )
   }
 
   return Effect.flatMap(Scope.make(), (scope) =>

@@ -43,6 +43,7 @@ export const toReplies = (operations: ReadonlyArray<Operation>, result: Readonly
   return operations.map((operation) => {
     const item = items[operation._tag === "Claim" ? claim++ : other++]
     if (item === "1") return Reply.accepted
+    if (item === ">") return Reply.postponed
     return item === "0" ? Reply.taken : toReply(item === "+" ? result[aside++] : item)
   })
 }

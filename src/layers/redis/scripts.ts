@@ -1,4 +1,5 @@
 import { hash } from "node:crypto"
+import { maxReplyBytes } from "../../storage/Backend.js"
 
 /** Lua source and the SHA-1 that Redis caches it under. */
 export interface Script {
@@ -23,7 +24,7 @@ end`
  * because each separate one costs the client more than the script spends on it.
  *
  * ARGV[1] counts the claims. ARGV[2] has, for each key, a lifetime (empty: for ever; "-": a release) and the end of its
- * record, from the owner on. Replies: "1" accepted, "0" taken, a processed record, or "+" for the next element of the
+ * record, from the owner on. Replies: "1" accepted, "0" taken, ">" postponed, a processed record, or "+" for the next element of the
  * result, where large or odd records go, and claims with their time left.
  *
  * It reads before it writes, and claims before it confirms: a server that is out of memory refuses a script's first
@@ -32,8 +33,25 @@ end`
 export const apply: Script = script(`${serverTime}
 local call, pcall, sub, find, byte = redis.call, redis.pcall, string.sub, string.find, string.byte
 local keys, claims, packed = KEYS, tonumber(ARGV[1]), ARGV[2]
-local stored, changed, replies, result = call('MGET', unpack(keys)), {}, {}, { '' }
+local stored, changed, replies, result = {}, {}, {}, { '' }
 local lifetimes, tails, position, unpacked = {}, {}, 1, 0
+
+-- A few records at a time, so that reading stops soon after the reply is full. Claims past 'answered' are postponed.
+local from, room, answered = 1, ${maxReplyBytes}, claims
+while from <= #keys do
+  local records = call('MGET', unpack(keys, from, math.min(from + 15, #keys)))
+  for j = 1, #records do
+    local record = records[j]
+    stored[from] = record
+    if record and from < answered then
+      room = room - #record
+      if room < 0 then answered = from end
+    end
+    from = from + 1
+  end
+  if from > answered and from <= claims then from = claims + 1 end
+end
+for i = answered + 1, claims do replies[i] = '>' end
 
 -- On demand: a duplicate needs neither.
 local function arguments(i)
@@ -56,7 +74,7 @@ local function aside(value)
   return '+'
 end
 
-for i = 1, claims do
+for i = 1, answered do
   local key = keys[i]
   local record = stored[i] or changed[key]
   if not record then
@@ -115,3 +133,19 @@ export const forget: Script = script(`
 local record = redis.call('MGET', KEYS[1])[1]
 if record and ARGV[1] ~= 'force' and string.sub(record, 1, 4) == '1|c|' then return 'inFlight' end
 return redis.call('DEL', KEYS[1]) == 1 and 'forgotten' or 'absent'`)
+
+/** The commands of the scripts above that the user may not run. Each is given arguments with which it writes nothing. */
+export const denied: Script = script(`
+local key, denied = KEYS[1], {}
+local commands = {
+  { 'TIME' }, { 'MGET', key }, { 'PTTL', key }, { 'PEXPIRE', key, 1 }, { 'DEL', key }, { 'SET', key, '', 'XX' },
+  { 'MSET', key, '', key }
+}
+for _, command in ipairs(commands) do
+  local reply = redis.pcall(unpack(command))
+  local refusal = type(reply) == 'table' and reply.err or ''
+  if refusal:find('NOPERM') or refusal:find('ACL') or refusal:find("can't run") or refusal:find("can't access") then
+    denied[#denied + 1] = command[1]
+  end
+end
+return denied`)

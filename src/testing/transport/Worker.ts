@@ -182,6 +182,7 @@ export class Worker<R> {
 // A backend may be a class instance, whose methods a spread would drop.
 const bound = (backend: Backend): Omit<Backend, "execute"> => ({
   batching: backend.batching,
+  keyPrefix: backend.keyPrefix,
   inspect: (key) => backend.inspect(key),
   list: (query) => backend.list(query),
   forget: (key, force) => backend.forget(key, force)

@@ -1,0 +1,60 @@
+import * as Effect from "effect/Effect"
+import * as Redacted from "effect/Redacted"
+import type * as Scope from "effect/Scope"
+import { Cluster, Redis } from "ioredis"
+import { once } from "node:events"
+import { dropWhenSilent } from "../silence.js"
+import type { Client } from "./backend.js"
+
+const owned = <C extends Client>(make: () => C): Effect.Effect<C, never, Scope.Scope> =>
+  Effect.acquireRelease(
+    // Callers get these errors as StorageError; unheard, ioredis would print each one.
+    Effect.sync(() => make().on("error", () => {}) as C),
+    (client) => Effect.sync(() => client.disconnect())
+  )
+
+/** A connection of the Layer's own. It is replaced when it goes silent, or when its server becomes a replica. */
+export const open = (
+  address: string | Redacted.Redacted<string>,
+  keyPrefix: string,
+  timeout: number
+): Effect.Effect<Redis, never, Scope.Scope> =>
+  Effect.gen(function* () {
+    // ioredis would take anything else, an unset variable included, to mean localhost.
+    const url = String(Redacted.isRedacted(address) ? Redacted.value(address) : address)
+      .trim()
+      .replace(/^rediss?:/i, (scheme) => scheme.toLowerCase())
+    if (!url.startsWith("/") && !(/^rediss?:\/\/./.test(url) && URL.canParse(url))) {
+      throw new TypeError(
+        "RedisStorage.layer needs a client, or a url of the form redis://host:port, rediss://host:port or /path/to/socket"
+      )
+    }
+    const reconnectOnError = (error: Error): boolean => error.message.includes("READONLY")
+    const client = yield* owned(() => new Redis(url, { lazyConnect: true, keyPrefix, reconnectOnError }))
+    // What ioredis's socketTimeout does, without its timer for every command.
+    const stop = dropWhenSilent(() => (client.commandQueue.length > 0 ? client.stream : undefined), timeout)
+    yield* Effect.addFinalizer(() => Effect.sync(stop))
+    return client
+  })
+
+/** A client for the whole cluster that `node` belongs to, in its place. */
+export const openCluster = (node: Redis): Effect.Effect<Cluster, never, Scope.Scope> =>
+  owned(() => {
+    const { host, keyPrefix = "", password, port, tls, username } = node.options
+    node.disconnect()
+    return new Cluster([{ host, port }], {
+      lazyConnect: true,
+      keyPrefix,
+      // A certificate names the host, so it must not be replaced with its address.
+      dnsLookup: (hostname, found) => found(null, hostname),
+      redisOptions: { password, tls, username }
+    })
+  })
+
+export const ready = async (client: Client, signal: AbortSignal): Promise<void> => {
+  if (client.status === "ready") return
+  if (client.status === "end") throw new Error("the Redis client is closed")
+  // A failure to connect says more as the client's error event, which rejects the wait below.
+  if (client.status === "wait") client.connect().catch(() => {})
+  await once(client, "ready", { signal })
+}
