@@ -126,7 +126,7 @@ const acquire = (call: Call, waitingSince?: number): Effect.Effect<Hold | Proces
 const tryClaim = (call: Call): Effect.Effect<Hold | Found, StorageError> => {
   const { holds, key, transactions } = call
   if (key !== undefined) {
-    return holds.claims.read(key, call.restore, () =>
+    return holds.claims.read(key, call, () =>
       transactions === undefined
         ? claimKey(holds, call, key)
         : claimInTransaction(transactions, call, call.failure !== undefined)

@@ -14,6 +14,7 @@ import { Background } from "./storage/Background.js"
 import { Holds } from "./storage/Holds.js"
 import { defaultLimits, type LimitOptions, readLimits } from "./storage/limits.js"
 import { type Outcome, parseOutcome } from "./storage/outcome.js"
+import type { Reader } from "./storage/SharedReads.js"
 
 export * from "./storage/Backend.js"
 export type { Outcome }
@@ -107,12 +108,17 @@ const toEntry = ({ expiresAt, fingerprint, holder, key, outcome, since, state }:
   outcome: outcome === undefined ? undefined : parseOutcome(outcome)
 })
 
+const asReader = <A>(
+  read: (storage: Service, reader: Reader) => Effect.Effect<A, StorageError>
+): Effect.Effect<A, StorageError, Storage> =>
+  Effect.uninterruptibleMask((restore) => Effect.flatMap(Storage, (storage) => read(storage, { restore })))
+
 const ask = <A>(
-  operation: "inspect" | "list" | "forget",
+  operation: "list" | "forget",
   key: string,
   question: (backend: Backend) => Effect.Effect<A, unknown>
 ): Effect.Effect<A, StorageError, Storage> =>
-  Effect.flatMap(Storage, ({ backend, holds }) => holds.questions.ask(operation, key, () => question(backend)))
+  asReader(({ backend, holds }, reader) => holds.questions.ask(reader, operation, key, () => question(backend)))
 
 /**
  * Looks a stored key up: why was this message skipped, or why is it stuck? A tier's `keyOf` gives the key, and so does
@@ -122,15 +128,11 @@ const ask = <A>(
  * const entry = yield* Storage.inspect(onOrder.keyOf({ id: "m-1" }))
  */
 export const inspect = (key: string | undefined): Effect.Effect<Option.Option<Entry>, StorageError, Storage> =>
-  Effect.uninterruptibleMask((restore) =>
-    Effect.gen(function* () {
-      if (key === undefined) return Option.none()
-      const { backend, holds } = yield* Storage
-      const read = (): Effect.Effect<StoredRecord | undefined, StorageError> =>
-        restore(holds.questions.ask("inspect", key, () => backend.inspect(key)))
-      return Option.map(Option.fromNullable(yield* holds.inspections.read(key, restore, read)), toEntry)
-    })
-  )
+  key === undefined
+    ? Effect.succeedNone
+    : asReader(({ backend, holds: { inspections, questions } }, reader) =>
+        inspections.read(key, reader, () => questions.ask(reader, "inspect", key, () => backend.inspect(key)))
+      ).pipe(Effect.map((record) => Option.map(Option.fromNullable(record), toEntry)))
 
 // An entry holds its parsed result, and a store inside this process gives all its records in one page.
 const entriesAtOnce = 64

@@ -62,6 +62,7 @@ export class Call implements Claimant {
   readonly transactions: Transactions | undefined
   readonly caller: Fiber.RuntimeFiber<unknown, unknown>
   readonly space: Space
+  request: Claimant["request"] = undefined
   span: Tracer.Span | undefined = undefined
   replayed = false
 

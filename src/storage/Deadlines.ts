@@ -26,6 +26,10 @@ export class Pending<A> {
     this.askedAt = askedAt
   }
 
+  get isInLine(): boolean {
+    return !this.isWatched && this.answer === undefined
+  }
+
   /** Replaces the listener. */
   listen(onAnswer: (answer: A | Failed) => void): void {
     if (this.answer === undefined) this.onAnswer = onAnswer
@@ -106,15 +110,13 @@ export class Deadlines {
 
   /** Fails a request that is still in line, so that it is never sent. */
   withdraw<A>(pending: Pending<A>, cause: string = "the caller left"): void {
-    if (!pending.isWatched && pending.answer === undefined) this.answer(pending, failed(cause), this.#background.now())
+    if (pending.isInLine) this.answer(pending, failed(cause), this.#background.now())
   }
 
   /** Starts `effect` apart from its caller, under the deadline. */
-  start<A extends object>(
-    effect: Effect.Effect<A, unknown>,
-    pending: Pending<A> = new Pending<A>(this.#background.now())
-  ): Pending<A> {
-    this.watch(pending, pending.askedAt)
+  start<A extends object>(effect: Effect.Effect<A, unknown>, since?: number): Pending<A> {
+    const pending = new Pending<A>(this.#background.now())
+    this.watch(pending, pending.askedAt, since)
     this.#background.fork(effect).addObserver((exit) => {
       const answer = Exit.isSuccess(exit) ? exit.value : failed(Cause.squash(exit.cause))
       this.answer(pending, answer, this.#background.now())

@@ -7,9 +7,10 @@ import type { Held, Processed, Unreadable } from "./Backend.js"
 import type { Holds } from "./Holds.js"
 import type { Limits } from "./limits.js"
 import type { Metrics } from "./metrics.js"
+import type { Reader } from "./SharedReads.js"
 
 /** What storage needs to know about one guarded call. */
-export interface Claimant {
+export interface Claimant extends Reader {
   /** The stored key; none for a keyless call. */
   readonly key: string | undefined
   readonly fingerprint: string | undefined
@@ -17,8 +18,6 @@ export interface Claimant {
   readonly metrics: Metrics
   /** The hold of the guard that this call runs inside. */
   readonly outer: Hold | undefined
-  /** Gives a wait the caller's own interruptibility. */
-  readonly restore: <A, E>(effect: Effect.Effect<A, E>) => Effect.Effect<A, E>
 }
 
 /** Counts an answer from storage in the call's metrics. */

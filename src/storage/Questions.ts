@@ -4,6 +4,7 @@ import type { Background } from "./Background.js"
 import { type Deadlines, Pending } from "./Deadlines.js"
 import { storageError } from "./failure.js"
 import { Line } from "./Line.js"
+import type { Reader } from "./SharedReads.js"
 
 interface Answered {
   readonly _tag: "Answered"
@@ -34,24 +35,24 @@ export class Questions {
     this.#free = concurrency
   }
 
+  /** Joins the line at once. Run the result uninterruptibly. */
   ask<A>(
+    reader: Reader,
     operation: StorageError["operation"],
     key: string,
     ask: () => Effect.Effect<A, unknown>
   ): Effect.Effect<A, StorageError> {
-    return Effect.async((resume) => {
-      const question = new Question(Effect.suspend(ask), this.#background.now())
-      question.listen((answer) => {
-        resume(
-          answer._tag === "Answered"
-            ? Effect.succeed(answer.value as A)
-            : Effect.fail(storageError(operation, key, answer.cause))
-        )
-      })
-      this.#line.join(question, question.askedAt)
-      this.#send()
-      return Effect.sync(() => this.#deadlines.withdraw(question))
-    })
+    const question = (reader.request = new Question(Effect.suspend(ask), this.#background.now()))
+    this.#line.join(question, question.askedAt)
+    this.#send()
+    return reader.restore(question.await()).pipe(
+      Effect.onInterrupt(() => Effect.sync(() => this.#deadlines.withdraw(question))),
+      Effect.flatMap((answer) =>
+        answer._tag === "Answered"
+          ? Effect.succeed(answer.value as A)
+          : Effect.fail(storageError(operation, key, answer.cause))
+      )
+    )
   }
 
   #send(): void {
@@ -60,18 +61,19 @@ export class Questions {
     this.#isSending = true
     while (this.#free > 0 && !this.#line.isEmpty) {
       const question = this.#line.take(this.#background.now())!
-      const tell = question.onAnswer!
       this.#free--
-      question.listen((answer) => {
+      // A Pending of its own, so that the place is freed whatever becomes of the caller.
+      const asked = this.#deadlines.start(
+        Effect.map(question.ask, (value): Answered => ({ _tag: "Answered", value })),
+        question.silentSince
+      )
+      asked.listen((answer) => {
+        const now = this.#background.now()
         this.#free++
-        if (answer._tag === "Answered") this.#line.heard(this.#background.now())
-        tell(answer)
+        if (answer._tag === "Answered") this.#line.heard(now)
+        this.#deadlines.answer(question, answer, now)
         this.#send()
       })
-      this.#deadlines.start(
-        Effect.map(question.ask, (value): Answered => ({ _tag: "Answered", value })),
-        question
-      )
     }
     this.#isSending = false
   }

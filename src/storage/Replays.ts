@@ -42,7 +42,7 @@ export class Replays {
   /** The key's record, if it is processed. Anything else, a failure too, is for the transaction to find out. */
   find(claimant: Claimant, key: string): Effect.Effect<Processed | undefined> {
     const { background, deadlines } = this.#holds
-    const pending = this.#read(key)
+    const pending = this.#read(claimant, key)
     return Effect.map(claimant.restore(pending.await()), (reply) => {
       measured(claimant, reply, pending.latency)
       if (reply._tag === "Failed") this.#pausedUntil = background.now() + deadlines.timeout * pauseAfterFailure
@@ -56,13 +56,13 @@ export class Replays {
     this.#deadlines.close()
   }
 
-  #read(key: string): Pending<Answer> {
+  #read(claimant: Claimant, key: string): Pending<Answer> {
     const { background, batcher } = this.#holds
     const pending = new Pending<Answer>(background.now())
     this.#deadlines.watch(pending, pending.askedAt)
     const answer = (reply: Answer): void => this.#deadlines.answer(pending, reply, background.now())
     const asked = batcher.send(key, this.#readOf(key), Priority.claim)
-    if (asked._tag === "Request") asked.listen(answer)
+    if (asked._tag === "Request") (claimant.request = asked).listen(answer)
     else answer(asked)
     return pending
   }

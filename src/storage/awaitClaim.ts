@@ -12,6 +12,7 @@ export const awaitClaim = <A, B, E>(
   undo: (answer: A | Failed) => void,
   onAnswer: (answer: A | Failed) => Effect.Effect<B, E>
 ): Effect.Effect<B, E> => {
+  claimant.request = pending
   pending.onLate = undo
   pending.isNewWork = claimant.outer?.running !== true
   return Effect.matchCauseEffect(claimant.restore(pending.await()), {

@@ -105,7 +105,9 @@ onTestClock("duplicates go on when the caller whose read they share leaves", fun
   const [a, handler, reply] = [yield* tapped(), counter(), yield* gate]
   a.link.intercept = (_, send) => Effect.zipLeft(send, reply.pass)
   const call = a.run(withIdempotency(handler.next, numbered))
-  const [first, others] = [yield* Effect.fork(call), yield* Effect.fork(together(3, () => call))]
+  yield* Effect.fork(a.run(keyed(0)))
+  const first = yield* Effect.fork(call)
+  const others = yield* Effect.forEach([1, 2, 3], () => Effect.fork(call))
   yield* Effect.all([TestClock.adjust(1), Fiber.interrupt(first), reply.open])
-  expect(yield* toTheEnd(Fiber.join(others))).toEqual([1, 1, 1])
+  expect(yield* toTheEnd(Fiber.joinAll(others))).toEqual([1, 1, 1])
 })

@@ -60,7 +60,11 @@ export const makeConsumer = <M, R, Inbox extends boolean>(
       try: () => adapter.open(runner, handling.keyOf),
       catch: (error) => new BrokerError({ message: `Cannot consume from ${adapter.from}: ${textOf(error)}` })
     })
-    yield* Effect.acquireRelease(open, (intake) => Effect.promise(() => runner.drain(grace).then(intake.close)))
+    yield* Effect.acquireRelease(open, (intake) => {
+      const { background, interruptions } = storage.holds
+      // Guards inside the handlers share this grace, rather than start their own once it is over.
+      return Effect.promise(() => runner.drain(grace, interruptions.announce(background.now())).then(intake.close))
+    })
   })
 
   const inspect: Consumer<M, R, Inbox>["inspect"] = (id) => {

@@ -390,6 +390,22 @@ export const consumerContract = (broker: () => Broker, postgres: () => Server) =
         expect(await broker().deadLetters(queue)).toEqual([])
       }))
 
+    it("gives a guard inside the handler no second grace", ({ expect }) =>
+      onStage(broker(), async ({ consume }) => {
+        const queue = await broker().declare()
+        await broker().send(queue, 1, { id: "m" })
+        const [closing, steps, grace] = [Effect.unsafeMakeLatch(), [] as Array<string>, "3 seconds" as const]
+        const note = (step: string) => Effect.sync(() => void steps.push(step))
+        const inner = Effect.all([note("started"), closing.await, Effect.sleep("5 seconds"), note("finished")])
+        const handler = () => withIdempotency(Effect.asVoid(inner), { name: "inner", key: "k", grace })
+        const worker = await consume(queue, handler, { grace })
+        await until("the inner handler runs", () => steps.length > 0)
+        const closed = worker.close()
+        setTimeout(() => closing.unsafeOpen(), 100)
+        await closed
+        expect(steps).toEqual(["started"])
+      }))
+
     it("closes with a held message, which the next worker gets", ({ expect }) =>
       onStage(broker(), async ({ consume }) => {
         const queue = await broker().declare()
