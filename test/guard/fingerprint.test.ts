@@ -225,8 +225,8 @@ it("private methods, private statics and derived getters hide nothing", () => {
     static #made = 0
     amount = 100
     colour = "#fff"
-    constructor() {
-      Pay.#made++
+    static count() {
+      return ++Pay.#made
     }
     #check() {
       return this.amount > 0

@@ -30,12 +30,12 @@ export const hasOtherShards = async (node: Redis): Promise<boolean> => {
 /** Rejects unless the user may run every command that a guarded call needs, and names those that it may not. */
 export const checkPrivileges = async (client: Client): Promise<void> => {
   const key = "idempotency:start"
-  const isDenial = (error: unknown): boolean => /^NOPERM/.test(describe(error))
   const denied = await client
     .eval(scripts.denied.source, 1, key)
     .then((commands) => client.evalsha(scripts.denied.sha, 1, key).then(() => commands as Array<string>))
     .catch((error: unknown) => {
-      if (!isDenial(error)) return []
+      // Anything else, such as a cluster that is failing over, will pass.
+      if (!/^(NOPERM|ERR unknown command)/.test(describe(error))) return []
       throw new Error(
         `The Redis user needs EVAL and EVALSHA on keys that start with "idempotency:" (${describe(error)})`
       )
