@@ -15,7 +15,7 @@ import { Replays } from "../storage/Replays.js"
 import { PostgresStorage } from "../storage/Transactions.js"
 import { readOf } from "./postgres/apply.js"
 import { makeBackend } from "./postgres/backend.js"
-import { locate, migrate, parseTable, script } from "./postgres/migrate.js"
+import { migrate, parseTable, script } from "./postgres/migrate.js"
 import { ownPool } from "./postgres/ownPool.js"
 import { migrations } from "./postgres/schema.js"
 import { sweep } from "./postgres/sweep.js"
@@ -49,7 +49,6 @@ export const layer = (options: Options = {}): Layer.Layer<Storage.Storage | Post
       const sweepInterval = toMillis("sweepInterval", options.sweepInterval ?? "10 seconds")
       const shared = yield* PgClient
       const located = yield* migrate(shared, migrations(table), options.migrate ?? true).pipe(
-        Effect.zipRight(locate(shared, table)),
         Effect.mapError((cause) => storageError("start", "", cause))
       )
       const own = yield* ownPool(shared, table, Storage.timeoutOf(options))

@@ -1,14 +1,16 @@
 import { TransactionConnection } from "@effect/sql/SqlClient"
+import type { Connection } from "@effect/sql/SqlConnection"
 import { SqlError } from "@effect/sql/SqlError"
 import * as Arr from "effect/Array"
 import * as Effect from "effect/Effect"
 import * as Option from "effect/Option"
 import * as Predicate from "effect/Predicate"
 import type * as Schema from "effect/Schema"
-import type * as Tracer from "effect/Tracer"
 import type { Envelope } from "../Envelope.js"
+import type { Table } from "../layers/postgres/migrate.js"
 import { type Message, prepare } from "./encode.js"
 import { type InvalidMessage, NoTransaction } from "./errors.js"
+import { isLent, lend, lendFromBegin } from "./lend.js"
 import { type EnqueueOptions, Outbox, settingsOf } from "./service.js"
 
 /** How enqueueing can fail. */
@@ -24,19 +26,25 @@ const escaped = (): NoTransaction =>
     message: "Outbox.enqueue ran in a fiber that outlived its transaction: join the fiber before the transaction ends"
   })
 
-/**
- * A fiber forked in a transaction keeps its connection afterwards, when the pool may have lent it to another
- * transaction. Postgres cannot tell the two apart, but the span of `withTransaction` has ended.
- */
-const transactionEnded = (span: Tracer.AnySpan | undefined, depth: number): boolean => {
-  if (span?._tag !== "Span" || depth < 0) return false
-  const isTransaction = span.name === "sql.transaction"
-  // With tracing off, a span is born ended.
-  if (isTransaction && span.status._tag === "Ended" && span.spanId !== "noop") return true
-  return transactionEnded(Option.getOrUndefined(span.parent), isTransaction ? depth - 1 : depth)
+// Libraries wrap the driver's error in their own.
+const withSqlState = (error: unknown, state: string): object | undefined => {
+  if (Predicate.hasProperty(error, "code") && error.code === state) return error
+  return Predicate.hasProperty(error, "cause") ? withSqlState(error.cause, state) : undefined
 }
 
-const transactionIds = new WeakMap<object, unknown>()
+/** Postgres refuses this outside a transaction, and the insert takes the same lock anyway. */
+const requireTransaction = (table: Table): string => `LOCK TABLE ${table.name} IN ROW EXCLUSIVE MODE`
+
+/** Takes on a transaction that began before the Layer was built, or on another client. */
+const adopt = (connection: Connection, depth: number, table: Table): Effect.Effect<void, NoTransaction | SqlError> => {
+  lendFromBegin(connection)
+  // The rollback of a savepoint that opened unseen would pass for one that undid another fiber's work.
+  if (depth === 0) lend(connection)
+  return connection.executeRaw(requireTransaction(table), []).pipe(
+    Effect.mapError((error) => (withSqlState(error, "25P01") ? escaped() : error)),
+    Effect.asVoid
+  )
+}
 
 /**
  * Stores one message, or a list, in the current transaction: they are published if and only if it commits. Gives
@@ -68,18 +76,12 @@ export function enqueue<A, I, R>(
       })
     }
     const { chunks, envelopes } = yield* prepare(schema, Arr.ensure(input), outbox)
-    const span = Option.getOrUndefined(yield* Effect.optionFromOptional(Effect.currentParentSpan))
     const [connection, depth] = transaction
-    // Naming the transaction keeps a write that races its end from landing after it.
-    const write = `SELECT ${outbox.table.sibling("enqueue")}($1) WHERE pg_current_xact_id()::text = $2`
+    if (!isLent(connection)) yield* adopt(connection, depth, outbox.table)
+    const write = `SELECT ${outbox.table.sibling("add")}($1, ${outbox.lane})`
     for (const chunk of chunks) {
-      if (!transactionIds.has(transaction)) {
-        const rows = yield* connection.executeValues("SELECT pg_current_xact_id()::text", [])
-        transactionIds.set(transaction, rows[0]?.[0])
-      }
-      if (transactionEnded(span, depth)) return yield* escaped()
-      const written = yield* connection.executeValues(write, [chunk, transactionIds.get(transaction)])
-      if (written.length === 0) return yield* escaped()
+      if (!isLent(connection)) yield* connection.executeValues(write, [chunk])
+      else if (!(yield* connection.executeIfOpen(write, [chunk]))) return yield* escaped()
     }
     for (const wake of outbox.relays) wake()
     return shapedLike(input, envelopes)
@@ -88,7 +90,7 @@ export function enqueue<A, I, R>(
 
 /** One SQL statement, in both of the forms that drivers take. */
 export interface Statement {
-  /** The SQL, with `$1` for a value. */
+  /** The SQL, with `$1` and `$2` for its values. */
   readonly text: string
   /** The same SQL cut at each value, as a template tag receives it. */
   readonly strings: TemplateStringsArray
@@ -105,15 +107,19 @@ const statementOf = (parts: ReadonlyArray<string>, ...values: Array<string>): St
   values
 })
 
-// Libraries wrap the driver's error in their own.
-const hasSqlState = (error: unknown, state: string): boolean =>
-  (Predicate.hasProperty(error, "code") && error.code === state) ||
-  (Predicate.hasProperty(error, "cause") && hasSqlState(error.cause, state))
-
-const toEnqueueError = (cause: unknown): NoTransaction | SqlError =>
-  hasSqlState(cause, "25P01")
-    ? new NoTransaction({ message: "Outbox.enqueueWith needs a transaction: run its statements on an open one" })
-    : new SqlError({ cause, message: "Failed to enqueue" })
+const toEnqueueError = (cause: unknown): NoTransaction | SqlError => {
+  if (withSqlState(cause, "25P01")) {
+    return new NoTransaction({ message: "Outbox.enqueueWith needs a transaction: run its statements on an open one" })
+  }
+  if (withSqlState(cause, "42P01") ?? withSqlState(cause, "42883")) {
+    const message =
+      "The outbox's tables are missing or out of date: start Outbox.layer, or run the SQL of migrationSql()"
+    return new SqlError({ cause, message })
+  }
+  // A refusal of our own function, or a missing privilege. Other errors may quote the payload.
+  const refusal = withSqlState(cause, "P0001") ?? withSqlState(cause, "42501")
+  return new SqlError({ cause, message: `Failed to enqueue${refusal instanceof Error ? `: ${refusal.message}` : ""}` })
+}
 
 /**
  * `enqueue` for a transaction that Effect does not own. It needs no Layer, so the tables must exist already, and
@@ -146,11 +152,13 @@ export function enqueueWith<A, I, R>(
   return Effect.gen(function* () {
     const settings = settingsOf(options)
     const { chunks, envelopes } = yield* prepare(schema, Arr.ensure(input), settings)
+    const { source = "", table } = settings
+    const firstSchema = table.schema === undefined ? "current_schema()" : "NULL"
+    // As text, because some drivers cannot read a void column.
+    const add = [`SELECT ${table.sibling("add")}(`, `, ${table.sibling("lane_of")}(`, `, ${firstSchema}))::text`]
     const statements = [
-      // Postgres refuses this outside a transaction, and the insert takes the same lock anyway.
-      statementOf([`LOCK TABLE ${settings.table.name} IN ROW EXCLUSIVE MODE`]),
-      // As text, because some drivers cannot read a void column.
-      ...chunks.map((chunk) => statementOf([`SELECT ${settings.table.sibling("enqueue")}(`, ")::text"], chunk))
+      statementOf([requireTransaction(table)]),
+      ...chunks.map((chunk) => statementOf(add, chunk, source))
     ]
     for (const statement of statements) {
       yield* Effect.tryPromise({ try: () => execute(statement), catch: toEnqueueError })

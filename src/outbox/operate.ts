@@ -3,12 +3,12 @@ import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
 import { hasProperty, isString } from "effect/Predicate"
 import { toCount } from "../internal/options.js"
-import type { Table } from "../layers/postgres/migrate.js"
 import type { Encoded } from "./Publisher.js"
 import { toEncoded } from "./row.js"
 import { Outbox } from "./service.js"
+import type { Lane } from "./table.js"
 
-/** What is in the outbox. */
+/** What the Layer's source has in the outbox. */
 export interface Backlog {
   /** Messages that are neither confirmed nor parked, those behind a parked one included. */
   readonly size: number
@@ -21,11 +21,11 @@ export interface Backlog {
 /** The result of `backlogSql`. */
 export type BacklogRow = Readonly<Record<keyof Backlog, string>>
 
-/** Counts the whole table. */
-export const backlogSql = (table: Table): string => `
+/** Counts a lane, by reading the whole table. */
+export const backlogSql = ({ lane, table }: Lane): string => `
   SELECT count(*) FILTER (WHERE waiting)::text AS size, count(*) FILTER (WHERE NOT waiting)::text AS parked,
     greatest(0, extract(epoch FROM statement_timestamp() - min(enqueued_at) FILTER (WHERE waiting)))::text AS age
-  FROM (SELECT enqueued_at, due_at IS DISTINCT FROM 'infinity' AS waiting FROM ${table.name}) AS message`
+  FROM (SELECT enqueued_at, due_at IS DISTINCT FROM 'infinity' AS waiting FROM ${table.name} WHERE lane = ${lane}) AS message`
 
 /** Reads the one row of `backlogSql`. */
 export const toBacklog = ([row]: ReadonlyArray<BacklogRow>): Backlog => ({
@@ -35,8 +35,8 @@ export const toBacklog = ([row]: ReadonlyArray<BacklogRow>): Backlog => ({
 })
 
 /** Measures the outbox now. It reads every row; a running relay keeps the same figures in its metrics. */
-export const backlog: Effect.Effect<Backlog, SqlError, Outbox> = Effect.flatMap(Outbox, ({ sql, table }) =>
-  Effect.map(sql.unsafe<BacklogRow>(backlogSql(table)).withoutTransform, toBacklog)
+export const backlog: Effect.Effect<Backlog, SqlError, Outbox> = Effect.flatMap(Outbox, (outbox) =>
+  Effect.map(outbox.sql.unsafe<BacklogRow>(backlogSql(outbox)).withoutTransform, toBacklog)
 )
 
 /** A message that the broker refused `maxAttempts` times. Later messages of its ordering key wait behind it. */
@@ -59,16 +59,16 @@ export interface Page {
   readonly after?: string | undefined
 }
 
-/** Lists parked messages, oldest first. */
+/** Lists the parked messages of the Layer's source, oldest first. */
 export const listParked = (page: Page = {}): Effect.Effect<ReadonlyArray<Parked>, SqlError, Outbox> =>
   Effect.gen(function* () {
-    const { sql, table } = yield* Outbox
+    const { lane, sql, table } = yield* Outbox
     const rows = yield* sql.unsafe<
       Readonly<Record<"cursor" | "head" | "payload" | "refusals" | "error" | "millis", string>>
     >(
       `SELECT seq::text AS cursor, head::text, payload, refusals::text, last_error AS error,
          (extract(epoch FROM enqueued_at) * 1000)::text AS millis
-       FROM ${table.name} WHERE due_at = 'infinity' AND seq > $1 ORDER BY seq LIMIT $2`,
+       FROM ${table.name} WHERE lane = ${lane} AND due_at = 'infinity' AND seq > $1 ORDER BY seq LIMIT $2`,
       [page.after ?? "0", toCount("limit", page.limit ?? 100)]
     ).withoutTransform
     return rows.map((row) => ({
@@ -92,11 +92,12 @@ const changeParked = (change: (table: string) => string, chosen: Chosen): Effect
     if (!all && !isList(chosen)) throw new TypeError(`Give an array of parked messages or of their ids, or "all"`)
     const named = all ? [] : chosen
     const cursors = named.flatMap((each) => (isString(each) ? [] : each.cursor))
-    const { relays, sql, table } = yield* Outbox
+    const { lane, relays, sql, table } = yield* Outbox
     const rows = yield* sql.unsafe(
       `WITH changed AS (
          ${change(table.name)}
-         WHERE due_at = 'infinity' AND ($1 OR head ->> 'id' = ANY ($2::text[]) OR seq = ANY ($3::bigint[])) RETURNING 1
+         WHERE lane = ${lane} AND due_at = 'infinity'
+           AND ($1 OR head ->> 'id' = ANY ($2::text[]) OR seq = ANY ($3::bigint[])) RETURNING 1
        )
        SELECT count(*)::text FROM changed`,
       [all, named.filter(isString), cursors]

@@ -4,11 +4,14 @@ import * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
 import * as Layer from "effect/Layer"
 import { toCount } from "../internal/options.js"
+import { requirePrivileges } from "../internal/postgres/privileges.js"
 import { withoutTransaction } from "../internal/sqlContext.js"
 import { checkText } from "../internal/text.js"
-import { locate, migrate, script, type Table } from "../layers/postgres/migrate.js"
+import { migrate, script, type Table } from "../layers/postgres/migrate.js"
 import type { Encoding } from "./encode.js"
-import { migrations, tableOf } from "./table.js"
+import { lendFromBegin } from "./lend.js"
+import { migrations, relayNeeds } from "./migrations.js"
+import { type Lane, tableOf } from "./table.js"
 
 /** Where and how messages are enqueued. */
 export interface EnqueueOptions {
@@ -49,29 +52,48 @@ export const settingsOf = (options: EnqueueOptions | undefined): Settings => {
 }
 
 /** What this module's functions share. */
-export interface Service extends Settings {
+export interface Service extends Settings, Lane {
   readonly sql: PgClient
   /** The wake-up calls of this process's relays. */
   readonly relays: Set<() => void>
+  /** Fails if the role lacks what only a relay needs. */
+  readonly mayRelay: Effect.Effect<void, SqlError>
 }
 
 /** An outbox table in Postgres. `Outbox.layer` provides it. */
 export class Outbox extends Context.Tag("effect-idempotency/Outbox")<Outbox, Service>() {}
 
-/** The outbox, for enqueueing and operating. It publishes nothing until some process also runs `layerRelay`. */
+const laneOf = (sql: PgClient, table: Table, source: string | undefined): Effect.Effect<number, SqlError> =>
+  sql.withTransaction(
+    Effect.gen(function* () {
+      // Processes that start together must see the lane that the first of them got.
+      yield* sql.unsafe("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+      const rows = yield* sql.unsafe(`SELECT ${table.sibling("lane_of")}($1, NULL)::text`, [source ?? ""]).values
+      return Number(rows[0]?.[0])
+    })
+  )
+
+/**
+ * The outbox, for enqueueing and operating. It publishes nothing until some process also runs `layerRelay` with the
+ * same `source`. From its start on, concurrent savepoints take turns in every transaction of the client.
+ */
 export const layer = (options: Options): Layer.Layer<Outbox, SqlError, PgClient> =>
   Layer.effect(
     Outbox,
     Effect.gen(function* () {
       const settings = settingsOf(options)
       const sql = yield* PgClient
+      const table = yield* migrate(sql, migrations(settings.table), options.migrate ?? true)
+      const lane = yield* laneOf(sql, table, settings.source)
+      yield* Effect.scoped(Effect.uninterruptible(Effect.map(sql.reserve, lendFromBegin)))
+      // Checked now, so that a relay with the privileges can start while Postgres is down.
+      const check = requirePrivileges(sql, relayNeeds(table))
+      const mayRelay = (yield* Effect.isSuccess(check)) ? Effect.void : check
+      return { ...settings, table, lane, sql, relays: new Set<() => void>(), mayRelay }
+    }).pipe(
       // A Layer that is built inside a transaction must not lose its tables to a rollback.
-      const table = yield* migrate(sql, migrations(settings.table), options.migrate ?? true).pipe(
-        Effect.zipRight(locate(sql, settings.table)),
-        Effect.mapInputContext(withoutTransaction<never>)
-      )
-      return { ...settings, table, sql, relays: new Set() }
-    })
+      Effect.mapInputContext(withoutTransaction<PgClient>)
+    )
   )
 
 /** The SQL that creates or upgrades the outbox's tables, for your own migration tool. It is safe to run again. */

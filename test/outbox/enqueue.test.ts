@@ -94,7 +94,9 @@ describe("enqueue", () => {
     { tracing: true, lent: true, before: 0, nested: false },
     { tracing: true, lent: true, before: 0, nested: true },
     { tracing: false, lent: false, before: 0, nested: false },
-    { tracing: false, lent: true, before: 1, nested: false }
+    { tracing: false, lent: true, before: 1, nested: false },
+    { tracing: false, lent: true, before: 0, nested: false },
+    { tracing: false, lent: true, before: 0, nested: true }
   ])("is refused in a fiber that outlived its transaction: %o", ({ before, lent, nested, tracing }) =>
     withOutbox(
       url,
@@ -220,6 +222,7 @@ describe("the tables", () => {
     const table = freshTable()
     const grants = `CREATE ROLE ${table} LOGIN;
       GRANT SELECT, INSERT, UPDATE, DELETE ON ${table}, ${table}_claims TO ${table};
+      GRANT SELECT, INSERT ON ${table}_sources TO ${table};
       GRANT USAGE, UPDATE ON ${table}_asleep TO ${table}`
     await withOutbox(url, () => query(grants), { table })
     const body = Effect.gen(function* () {
@@ -298,6 +301,11 @@ describe("enqueueWith", () => {
       })
     ))
 
+  it("requires a source", async () => {
+    const call = Outbox.enqueueWith(async () => {}, Schema.Number, { topic: "t", payload: 1 }, undefined as never)
+    await expect(Effect.runPromise(call)).rejects.toThrow("source is required")
+  })
+
   it("takes a node-postgres client, and reports its errors", () =>
     withOutbox(url, (table) =>
       Effect.gen(function* () {
@@ -314,6 +322,7 @@ describe("enqueueWith", () => {
           Outbox.enqueueWith(execute, Schema.Number, messages, { source: "shop", table: "missing" })
         )
         expect(error).toMatchObject({ _tag: "SqlError", cause: { code: "42P01" } })
+        expect(error.message).toContain("migrationSql()")
         expect(yield* size).toBe(2)
       })
     ))

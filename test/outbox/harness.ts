@@ -2,6 +2,7 @@ import { PgClient } from "@effect/sql-pg"
 import { Effect, Layer, Logger, LogLevel, Redacted, Schema } from "effect"
 import * as Outbox from "effect-idempotency/outbox"
 import { randomUUID } from "node:crypto"
+import pg from "pg"
 import { waitUntil } from "../../scripts/servers/server.js"
 
 export const client = (url: string, config: PgClient.PgClientConfig = {}) =>
@@ -31,12 +32,15 @@ export const transaction = <A, E, R>(body: Effect.Effect<A, E, R>) =>
 export const query = (text: string) =>
   Effect.flatMap(PgClient.PgClient, (sql) => sql.unsafe<Record<string, unknown>>(text).withoutTransform)
 
-/** Enqueues messages whose id is their name. A name such as `a/1` has the ordering key `a`. */
-const enqueueAll = (names: ReadonlyArray<string>) =>
-  Outbox.enqueue(
-    Schema.String,
-    names.map((id) => ({ id, topic: "t", payload: id, orderingKey: id.includes("/") ? id.split("/")[0] : undefined }))
-  )
+/** A message whose id is its name. A name such as `a/1` has the ordering key `a`. */
+export const messageOf = (id: string) => ({
+  id,
+  topic: "t",
+  payload: id,
+  orderingKey: id.includes("/") ? id.split("/")[0] : undefined
+})
+
+const enqueueAll = (names: ReadonlyArray<string>) => Outbox.enqueue(Schema.String, names.map(messageOf))
 
 export const enqueue = (...names: Array<string>) => enqueueAll(names)
 
@@ -83,6 +87,27 @@ export const startRemoteRelay = (
   )
   return startRelay(Layer.merge(publisher, Layer.orDie(outbox)), options)
 }
+
+/** One more service on a table, until the Scope closes. Gives a function that runs an Effect as that service. */
+export const service = (table: string, source: string | null) =>
+  Effect.map(
+    Layer.build(Outbox.layer({ table, source })),
+    (context) =>
+      <A, E, R>(effect: Effect.Effect<A, E, R>) =>
+        Effect.provide(effect, context)
+  )
+
+/** Enqueues one message with `enqueueWith`, in a transaction of a node-postgres client. */
+export const sendWith = (url: string, options: Outbox.EnqueueOptions, id: string) =>
+  Effect.acquireUseRelease(
+    Effect.tap(Effect.succeed(new pg.Client(url)), (driver) => driver.connect().then(() => driver.query("BEGIN"))),
+    (driver) =>
+      Effect.tap(
+        Outbox.enqueueWith(({ text, values }) => driver.query(text, values), Schema.String, messageOf(id), options),
+        () => driver.query("COMMIT")
+      ),
+    (driver) => Effect.promise(() => driver.end())
+  )
 
 export const until = (what: string, condition: () => boolean) => Effect.promise(() => waitUntil(what, condition))
 

@@ -214,3 +214,39 @@ describe("an ordering key", () => {
     )
   )
 })
+
+describe("deleting by SQL behind a parked message", () => {
+  it("lets no later message overtake through the gap", () =>
+    withOutbox(url, (table) =>
+      Effect.gen(function* () {
+        let broken = true
+        const broker = makeBroker(({ id }) => (id === "a/1" && broken ? refuse() : Effect.void))
+        yield* send("a/1", "a/2", "a/3", "other/1")
+        yield* query(`DELETE FROM ${table} WHERE head ->> 'id' = 'a/2'`)
+        yield* startRelay(broker.layer, { ...quick, maxAttempts: 1, batchSize: 1 })
+        yield* until("the last is confirmed", () => broker.confirmed.includes("other/1"))
+        yield* eventually(Effect.map(Outbox.backlog, ({ parked }) => parked === 1))
+        broken = false
+        yield* Outbox.redrive("all")
+        yield* backlogIs(0)
+        expect(arrivals(broker.confirmed, "a")).toEqual(["a/1", "a/3"])
+      })
+    ))
+
+  it("strands nothing when the key's last message is the one deleted", () =>
+    withOutbox(url, (table) =>
+      Effect.gen(function* () {
+        const broker = makeBroker(({ id }) => (id === "a/0" ? refuse() : Effect.void))
+        yield* send(...names("a/", 5))
+        const shelved = Effect.map(query(`SELECT FROM ${table} WHERE due_at IS NULL`), (rows) => rows.length === 3)
+        yield* Effect.scoped(
+          Effect.zipRight(startRelay(broker.layer, { ...quick, maxAttempts: 1 }), eventually(shelved))
+        )
+        yield* query(`DELETE FROM ${table} WHERE head ->> 'id' = 'a/4'`)
+        yield* Outbox.discard("all")
+        yield* startRelay(broker.layer)
+        yield* until("the rest is confirmed", () => broker.confirmed.length === 3)
+        expect(broker.confirmed).toEqual(["a/1", "a/2", "a/3"])
+      })
+    ))
+})

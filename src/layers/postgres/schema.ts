@@ -136,4 +136,21 @@ BEGIN
   );
 END $$;`
 
-export const migrations = (table: Table): Migrations => ({ table, telltale: "lapses_at", steps: [version1(table)] })
+const markOf = (table: Table): string => `${table.sibling("mark")}(text[], text[], text[])`
+
+/** Every version of the keys' table. */
+export const migrations = (table: Table): Migrations => ({
+  table,
+  telltale: "lapses_at",
+  steps: [
+    {
+      sql: version1(table),
+      isDone: `to_regclass('${table.name}') IS NOT NULL AND to_regprocedure('${markOf(table)}') IS NOT NULL`
+    }
+  ],
+  needs: (located) => [
+    ["TABLE", located.name, "SELECT", "INSERT", "UPDATE", "DELETE"],
+    ["FUNCTION", `${located.sibling("apply")}("char"[], text[], text[], text[], text[], float8[])`, "EXECUTE"],
+    ["FUNCTION", markOf(located), "EXECUTE"]
+  ]
+})

@@ -1,6 +1,6 @@
 import type { Table } from "../../layers/postgres/migrate.js"
 import { pack } from "../row.js"
-import { keyOrder } from "../table.js"
+import { keyOrder, type Lane } from "../table.js"
 import { bigints, interval, textLiteral } from "./database.js"
 import type { RelaySettings } from "./options.js"
 
@@ -44,9 +44,9 @@ export interface Claimed {
 /** A batch ends with the message that takes it past this many bytes. */
 export const batchBytes = 8 * 1024 * 1024
 
-/** The ready rows past `seq`. Only the (due_at, seq) index fits this form, whatever the statistics say. */
-const readyAfter = (seq: string): string =>
-  `due_at IS NOT NULL AND (due_at, seq) > ('-infinity', ${seq}) AND due_at <= '-infinity' ORDER BY due_at, seq`
+/** The ready rows past `seq`. Only the (lane, due_at, seq) index fits this form, whatever the statistics say. */
+const readyAfter = (lane: number, seq: string): string =>
+  `lane = ${lane} AND due_at IS NOT NULL AND (due_at, seq) > ('-infinity', ${seq}) AND due_at <= '-infinity' ORDER BY due_at, seq`
 
 const highestSeq = "9223372036854775807"
 
@@ -69,16 +69,17 @@ const isFree = (busyKeys: string): string =>
 // `span` bounds the work of one claim, and is read only as far as `ready` needs. Retries get half a batch at most.
 // A key is `blocked` if it may have an earlier row than those found, and is then read from its head.
 // `crossed` has a LIMIT because a filter on `seq` alone would read the rest of `span`.
-const scan = (table: Table, size: number, { after, frontier, skip }: Scan): string => `
+const scan = ({ lane, table }: Lane, size: number, { after, frontier, skip }: Scan): string => `
   due AS MATERIALIZED (
     SELECT seq, key_hash, previous, octet_length(payload) AS bytes FROM ${table.name}
-    WHERE due_at > '-infinity' AND due_at <= now() AND ${isFree(claimedKeys)} ORDER BY due_at LIMIT ${Math.ceil(size / 2)}
+    WHERE lane = ${lane} AND due_at > '-infinity' AND due_at <= now() AND ${isFree(claimedKeys)}
+    ORDER BY due_at LIMIT ${Math.ceil(size / 2)}
   ),
   room AS (SELECT ${size} - count(*) AS n FROM due),
   span AS MATERIALIZED (
     SELECT seq, key_hash, previous, octet_length(payload) AS bytes,
       ${isFree(`${claimedKeys} UNION ALL SELECT unnest(${bigints(skip)})`)} AS free
-    FROM ${table.name} WHERE ${readyAfter(after)} LIMIT ${size + 20_000}
+    FROM ${table.name} WHERE ${readyAfter(lane, after)} LIMIT ${size + 20_000}
   ),
   ready AS MATERIALIZED (SELECT * FROM span WHERE free LIMIT (SELECT n FROM room)),
   found AS NOT MATERIALIZED (SELECT * FROM due UNION ALL SELECT seq, key_hash, previous, bytes FROM ready),
@@ -118,14 +119,14 @@ const started = "effect_idempotency.claim_started"
 /**
  * Claims a batch, and gives a `Claimed` as JSON text.
  *
- * A claim is one row that lists its messages and keys, so a message is written once and deleted once. Relays take
+ * A claim is one row that lists its messages and keys, so a message is written once and deleted once. A lane's relays take
  * turns to claim. Whichever of a key's rows the search came across, the batch gets that key's first rows, and none
  * while the very first waits for a retry. So order depends neither on where the search began nor on claims.
  */
-export const claimSql = (table: Table, settings: RelaySettings, token: string, target: Target): string => `
-  SELECT set_config('${started}', ${clockMillis}::text, true) FROM pg_advisory_xact_lock(${textLiteral(table.name)}::regclass::oid::int, 0);
+export const claimSql = ({ lane, table }: Lane, settings: RelaySettings, token: string, target: Target): string => `
+  SELECT set_config('${started}', ${clockMillis}::text, true) FROM pg_advisory_xact_lock(${textLiteral(table.name)}::regclass::oid::int, ${lane});
   WITH live AS MATERIALIZED (SELECT seqs, key_hashes FROM ${table.sibling("claims")} WHERE expires_at > now()),
-  ${target._tag === "Scan" ? scan(table, settings.batchSize, target) : follow(settings.batchSize, target)},
+  ${target._tag === "Scan" ? scan({ lane, table }, settings.batchSize, target) : follow(settings.batchSize, target)},
   heads AS MATERIALIZED (
     SELECT hash, seen, quota, head.* FROM wanted, LATERAL (
       SELECT seq, octet_length(payload) AS bytes, coalesce(due_at > now(), false) AS waits FROM ${table.name}
@@ -168,8 +169,13 @@ export const readSql = (table: Table, token: string): string => `
     WHERE seq = ANY ((SELECT seqs || '{}' FROM ${table.sibling("claims")} WHERE token = '${token}')::bigint[]) ORDER BY seq
   ) AS message`
 
+/** The token of an empty claim that a lane's relays keep alive, to show that the lane has one. */
+export const presenceOf = (lane: string | number): string => `lpad(to_hex(${lane}), 32, '0')::uuid`
+
 /** Extends those of these claims that have not lapsed, and clears away what dead relays left. */
-export const renewSql = (table: Table, settings: RelaySettings, tokens: Iterable<string>): string => `
+export const renewSql = ({ lane, table }: Lane, settings: RelaySettings, tokens: Iterable<string>): string => `
+  INSERT INTO ${table.sibling("claims")} AS claim VALUES (${presenceOf(lane)}, now() + ${interval(settings.claimTtl)}, '{}', '{}')
+  ON CONFLICT (token) DO UPDATE SET expires_at = greatest(claim.expires_at, excluded.expires_at);
   UPDATE ${table.sibling("claims")} SET expires_at = now() + ${interval(settings.claimTtl)}
   WHERE token = ANY ('{${[...tokens].join(",")}}') AND expires_at > now();
   DELETE FROM ${table.sibling("claims")} WHERE token = ANY (ARRAY(

@@ -3,6 +3,9 @@ import type { Connection } from "@effect/sql/SqlConnection"
 import { SqlError } from "@effect/sql/SqlError"
 import * as Effect from "effect/Effect"
 import * as Fiber from "effect/Fiber"
+import { hasProperty } from "effect/Predicate"
+import * as Schedule from "effect/Schedule"
+import { inRelay } from "../table.js"
 
 /**
  * Runs statements as one transaction in one round trip, and gives the rows of the last. No lock outlasts the round
@@ -33,11 +36,17 @@ const preamble = (timeout: number): string => `
   SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
   SET LOCAL statement_timeout = ${Math.min(timeout, 2 ** 31 - 1)};
   SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off;
-  SET LOCAL max_parallel_workers_per_gather = 0;`
+  SET LOCAL max_parallel_workers_per_gather = 0; SET LOCAL ${inRelay} = 'on';`
 
-/** Ends the `pg` client under a connection. Nothing else gets a silent socket out of the pool. */
+/** Ends the `pg` client under a connection. Nothing else gets a silent or read-only connection out of the pool. */
 const hangUp = (connection: Connection): void =>
   void (connection as Connection & { readonly pg: { readonly end: () => Promise<void> } }).pg.end()
+
+/** A failover can leave connections on a server that stays read-only, while new ones reach the primary. */
+const isReadOnly = ({ cause }: SqlError): boolean => hasProperty(cause, "code") && cause.code === "25006"
+
+// As many as a default pool can hold, so that one call gets past all of its read-only connections.
+const readOnlyRetries = 10
 
 /** Makes a `Run` that takes its own connection, so it never joins a caller's transaction. */
 export const makeRun = (sql: SqlClient, timeout: number): Run => {
@@ -52,6 +61,7 @@ export const makeRun = (sql: SqlClient, timeout: number): Run => {
         busy = connection
         return connection.executeRaw(settings + statements, []).pipe(
           Effect.ensuring(Effect.sync(() => (busy = undefined))),
+          Effect.tapError((error) => Effect.sync(() => isReadOnly(error) && hangUp(connection))),
           Effect.map((results) => (results as ReadonlyArray<{ readonly rows: Array<Result> }>).at(-1)?.rows ?? [])
         )
       })
@@ -62,6 +72,7 @@ export const makeRun = (sql: SqlClient, timeout: number): Run => {
       // The query is abandoned, never interrupted: an interrupted `reserve` leaks its connection.
       return Effect.forkDaemon(Effect.uninterruptible(Effect.scoped(query))).pipe(
         Effect.flatMap(Fiber.join),
+        Effect.retry({ while: isReadOnly, times: readOnlyRetries, schedule: Schedule.spaced("100 millis") }),
         connections.withPermits(1),
         Effect.interruptible,
         Effect.timeoutFail({

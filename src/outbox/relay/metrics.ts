@@ -8,6 +8,8 @@ export interface Metrics {
   readonly backlogAge: Metric.Metric.Gauge<number>
   /** Parked messages. */
   readonly parked: Metric.Metric.Gauge<number>
+  /** Other sources that have messages in the table, and no relay. Alert on this one too. */
+  readonly strandedSources: Metric.Metric.Gauge<number>
   /** Messages that the broker confirmed. */
   readonly published: Metric.Metric.Counter<number>
   /** Attempts that ended as `Unsendable` or `Unavailable`. */
@@ -23,6 +25,9 @@ export const metrics: Metrics = {
     description: "The wait of the oldest such message"
   }),
   parked: Metric.gauge("idempotency_outbox_parked", { description: "Messages that wait for a redrive" }),
+  strandedSources: Metric.gauge("idempotency_outbox_stranded_sources", {
+    description: "Sources that have messages and no relay"
+  }),
   published: Metric.counter("idempotency_outbox_published_total", {
     description: "Confirmed messages",
     incremental: true

@@ -25,6 +25,7 @@ import { publishBatch } from "./publish.js"
 import { type PlaceRow, Search, type Settled, shelveSql } from "./search.js"
 import { parks, type Results, settleSql } from "./settle.js"
 import { makeSleeper } from "./sleeper.js"
+import { reportStranded } from "./stranded.js"
 
 // Room in flight is counted in sixteenths of a full batch, so a few small batches that hang do not use it up.
 const fullBatch = 16
@@ -54,6 +55,7 @@ const start = (options: RelayOptions): Effect.Effect<void, never, Outbox | Publi
     const outbox = yield* Outbox
     const publisher = yield* Publisher
     const { table } = outbox
+    yield* Effect.orDie(outbox.mayRelay)
     const run = makeRun(outbox.sql, Math.max(settings.claimTtl, shortestSqlTimeout))
     const sleeper = yield* makeSleeper(outbox, settings, run)
     const search = new Search(settings.batchSize)
@@ -101,11 +103,11 @@ const start = (options: RelayOptions): Effect.Effect<void, never, Outbox | Publi
       )
     }
 
-    const renew = Effect.suspend(() => run(renewSql(table, settings, tokens)))
+    const renew = Effect.suspend(() => run(renewSql(outbox, settings, tokens)))
     yield* Effect.forkScoped(keepDoing("renew its claims", Effect.zipRight(renew, Effect.sleep(settings.claimTtl / 3))))
 
     const measure = Effect.gen(function* () {
-      const [took, rows] = yield* Effect.timed(run<BacklogRow>(`SET LOCAL enable_seqscan = on; ${backlogSql(table)}`))
+      const [took, rows] = yield* Effect.timed(run<BacklogRow>(`SET LOCAL enable_seqscan = on; ${backlogSql(outbox)}`))
       const { age, parked, size } = toBacklog(rows)
       yield* Metric.set(metrics.backlogSize, size)
       yield* Metric.set(metrics.backlogAge, Duration.toSeconds(age))
@@ -114,6 +116,7 @@ const start = (options: RelayOptions): Effect.Effect<void, never, Outbox | Publi
       yield* Effect.sleep(Math.min(60_000, Math.max(measureInterval, 50 * Duration.toMillis(took))))
     })
     yield* Effect.forkScoped(keepDoing("measure its backlog", measure))
+    yield* Effect.forkScoped(keepDoing("look for sources without a relay", reportStranded(outbox, run)))
 
     const deliveries = yield* FiberSet.make()
 
@@ -134,7 +137,7 @@ const start = (options: RelayOptions): Effect.Effect<void, never, Outbox | Publi
       if (!open) return
       const token = randomUUID()
       const target = search.next(yield* Clock.currentTimeMillis)
-      const [row] = yield* run<{ readonly claimed: string }>(claimSql(table, settings, token, target))
+      const [row] = yield* run<{ readonly claimed: string }>(claimSql(outbox, settings, token, target))
       const claimed = JSON.parse(String(row?.claimed)) as Claimed
       search.record(claimed, yield* Clock.currentTimeMillis)
       if (claimed.count > 0) {
@@ -162,8 +165,9 @@ const start = (options: RelayOptions): Effect.Effect<void, never, Outbox | Publi
   })
 
 /**
- * Publishes the outbox's messages, at least once each, for as long as the Layer lives. Run as many as you like, in any
- * processes. It holds no connection while it waits for the broker, and never fails: it logs, backs off and carries on.
+ * Publishes what was enqueued under the `source` of `Outbox.layer`, at least once each, for as long as the Layer lives.
+ * Run as many as you like, in any processes. It holds no connection while it waits for the broker. It dies at start if
+ * the role lacks a privilege, and after that never fails: it logs, backs off and carries on.
  */
 export const layerRelay = (options: RelayOptions = {}): Layer.Layer<never, never, Outbox | Publisher> =>
   Layer.scopedDiscard(

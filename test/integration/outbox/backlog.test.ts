@@ -19,7 +19,7 @@ import {
   send,
   sendAll
 } from "../../outbox/harness.js"
-import { makeBroker, startRelay, startRemoteRelay, until, withOutbox } from "../../outbox/harness.js"
+import { makeBroker, service, startRelay, startRemoteRelay, until, withOutbox } from "../../outbox/harness.js"
 
 let postgres: Server
 beforeAll(async () => {
@@ -68,6 +68,19 @@ describe("a backlog with a stuck key", () => {
     )
   )
 })
+
+it("drains a backlog without reading another source's", () =>
+  withOutbox(postgres.url, (table) =>
+    Effect.gen(function* () {
+      yield* (yield* service(table, "billing"))(sendAll(names("theirs", 50_000)))
+      yield* sendAll(names("ours", 1000))
+      yield* drain(table, 1000, 50)
+      const [{ reads }] = yield* query(
+        `SELECT sum(idx_tup_read) AS reads FROM pg_stat_user_indexes WHERE relname = '${table}'`
+      )
+      expect(Number(reads)).toBeLessThan(25_000)
+    })
+  ))
 
 /** The same spread in every run, with no period that a batch could fall in step with. */
 const scatter = (rows: number, keys: number) =>
@@ -123,7 +136,7 @@ it("reports a key that it is asked to follow while a batch has it, so that the k
       const sql = yield* PgClient.PgClient
       const claim = (target: Target) =>
         sql
-          .unsafe(claimSql(tableOf(table), relaySettingsOf({}), randomUUID(), target))
+          .unsafe(claimSql({ table: tableOf(table), lane: 0 }, relaySettingsOf({}), randomUUID(), target))
           .raw.pipe(Effect.map((results) => JSON.parse(results.at(-1).rows[0].claimed)))
       yield* send("a/1")
       const [{ key_hash }] = yield* query(`SELECT key_hash::text FROM ${table}`)
@@ -145,7 +158,7 @@ it.each<Target>([
   const client = new pg.Client(postgres.url)
   await client.connect()
   onTestFinished(() => client.end())
-  const claim = claimSql(tableOf(table), relaySettingsOf({}), randomUUID(), target)
+  const claim = claimSql({ table: tableOf(table), lane: 0 }, relaySettingsOf({}), randomUUID(), target)
   await client.query(`${claim}; ANALYZE ${table}, ${table}_claims`)
   await client.query(`UPDATE pg_class SET reltuples = 1e9 WHERE relname LIKE '${table}%' AND relkind IN ('r', 'i')`)
   const results = await client.query(`SET work_mem = '64kB'; ${claim.replace("WITH live", "EXPLAIN WITH live")}`)

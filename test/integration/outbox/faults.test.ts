@@ -1,3 +1,4 @@
+import { PgClient } from "@effect/sql-pg"
 import { Deferred, Effect, Layer } from "effect"
 import * as Outbox from "effect-idempotency/outbox"
 import { spawn } from "node:child_process"
@@ -62,7 +63,7 @@ describe("a relay's process", () => {
       yield* startRelay(broker.layer, {})
       yield* backlogIs(0)
       expect(broker.confirmed).toEqual(["x", "a/1", "a/2"])
-      yield* found(`SELECT WHERE NOT EXISTS (SELECT FROM ${table}_claims)`)
+      yield* found(`SELECT WHERE NOT EXISTS (SELECT FROM ${table}_claims WHERE seqs <> '{}')`)
     })
     return withOutbox(postgres.url, () => body, { table })
   })
@@ -176,6 +177,29 @@ describe("a relay's connection", () => {
         yield* send("a/3")
         yield* backlogIs(0)
         expect(arrivals(broker.confirmed, "a")).toEqual(["a/1", "a/2", "a/3"])
+      })
+    ))
+
+  it("was opened while Postgres was read-only, and the relay replaces it", () =>
+    withOutbox(postgres.url, (table) =>
+      Effect.gen(function* () {
+        const broker = makeBroker()
+        yield* query(`CREATE ROLE ${table} LOGIN SUPERUSER`)
+        const own = client(postgres.url.replace("//postgres@", `//${table}@`), { idleTimeout: "1 hour" })
+        const outbox = yield* Layer.build(Layer.provideMerge(Outbox.layer({ source: "shop", table }), own))
+        // As after a failover: the pool fills with connections that stay read-only, while new ones can write.
+        yield* query(`ALTER ROLE ${table} SET default_transaction_read_only = on`)
+        yield* query(`SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE usename = '${table}'`)
+        const fill = Effect.replicateEffect(
+          Effect.flatMap(PgClient.PgClient, (sql) => sql.reserve),
+          10
+        )
+        yield* Effect.provide(Effect.scoped(fill), outbox)
+        yield* query(`ALTER ROLE ${table} RESET default_transaction_read_only`)
+        yield* send("a/1", "a/2")
+        yield* Effect.provide(startRelay(broker.layer, {}), outbox)
+        yield* until("both are confirmed", () => broker.confirmed.length === 2)
+        expect(broker.confirmed).toEqual(["a/1", "a/2"])
       })
     ))
 

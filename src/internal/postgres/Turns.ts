@@ -1,6 +1,6 @@
 import * as Effect from "effect/Effect"
 
-/** One `sql.withTransaction` inside the guard's transaction. */
+/** One `sql.withTransaction` inside a transaction. */
 export interface Savepoint {
   readonly parent: Savepoint | undefined
   /** `overtaken`: a statement from outside it has run since it opened, and its rollback would undo that too. */
