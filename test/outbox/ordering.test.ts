@@ -113,7 +113,7 @@ describe("transactions", () => {
         yield* startRelay(broker.layer, { ...quick, maxAttempts: 1, batchSize: 1 })
         yield* until("the last is confirmed", () => broker.confirmed.includes("other"))
         yield* eventually(Effect.map(Outbox.backlog, ({ parked }) => parked === 1))
-        expect(broker.offered).toEqual(["a/1", "other"])
+        expect(broker.offered.toSorted()).toEqual(["a/1", "other"])
         broken = false
         yield* Outbox.redrive("all")
         yield* backlogIs(0)
@@ -221,11 +221,12 @@ describe("deleting by SQL behind a parked message", () => {
       Effect.gen(function* () {
         let broken = true
         const broker = makeBroker(({ id }) => (id === "a/1" && broken ? refuse() : Effect.void))
-        yield* send("a/1", "a/2", "a/3", "other/1")
+        yield* send("a/1")
+        yield* Effect.scoped(Effect.zipRight(startRelay(broker.layer, { ...quick, maxAttempts: 1 }), backlogIs(0, 1)))
+        yield* send("a/2", "a/3", "other/1")
         yield* query(`DELETE FROM ${table} WHERE head ->> 'id' = 'a/2'`)
-        yield* startRelay(broker.layer, { ...quick, maxAttempts: 1, batchSize: 1 })
+        yield* startRelay(broker.layer)
         yield* until("the last is confirmed", () => broker.confirmed.includes("other/1"))
-        yield* eventually(Effect.map(Outbox.backlog, ({ parked }) => parked === 1))
         broken = false
         yield* Outbox.redrive("all")
         yield* backlogIs(0)

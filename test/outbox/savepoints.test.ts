@@ -70,7 +70,7 @@ describe("a fiber that outlived a nested transaction cannot enqueue", () => {
   })
 
   it("in an inbox handler", async () => {
-    const handled = Inbox.withIdempotency((_: { id: string }) => late, { name: "late" })({ id: "m" })
+    const handled = Inbox.withIdempotency(() => late, { name: "late" })({ id: "m" })
     const storage = PostgresStorage.layer({ table: "outlived_savepoint_inbox" })
     expect(await outcome(() => Effect.provide(handled, storage), false)).toMatchObject({
       ended: "committed",
