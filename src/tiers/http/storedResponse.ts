@@ -1,6 +1,8 @@
 import * as HttpServerResponse from "@effect/platform/HttpServerResponse"
+import { identity } from "effect/Function"
 import * as Schema from "effect/Schema"
 import { isUtf8 } from "node:buffer"
+import { rememberLast } from "../../internal/rememberLast.js"
 import type { Entry } from "../../Storage.js"
 
 /** A body as it is stored: as text where that loses nothing. With neither field there is no body. */
@@ -89,14 +91,17 @@ export const store = (
   return statusText === undefined ? { status, headers, ...rest } : { status, statusText, headers, ...rest }
 }
 
+// In a burst of retries, the sockets all send from one buffer.
+const fromText = rememberLast((text) => Buffer.from(text), identity)
+const fromBase64 = rememberLast((text) => Buffer.from(text, "base64"), identity)
+
 export const restore = (
   stored: StoredResponse,
   { base64, text }: StoredBody
 ): HttpServerResponse.HttpServerResponse => {
   const headers = { ...stored.headers, "idempotent-replayed": "true" }
   const options = { status: stored.status, statusText: stored.statusText, headers }
-  const bytes =
-    text !== undefined ? Buffer.from(text) : base64 !== undefined ? Buffer.from(base64, "base64") : undefined
+  const bytes = text !== undefined ? fromText(text) : base64 !== undefined ? fromBase64(base64) : undefined
   if (bytes === undefined) return HttpServerResponse.empty(options)
   // `uint8Array` would make a type up.
   return "content-type" in headers
