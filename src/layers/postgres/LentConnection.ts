@@ -1,1 +1,0 @@
-export { LentConnection } from "../../internal/postgres/LentConnection.js"
