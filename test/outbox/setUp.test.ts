@@ -184,3 +184,13 @@ it("a role with no privileges is told all that it needs to enqueue, and only a r
   await run(url, toRelay)
   expect(await attempt(asRole, outbox(), relay)).toBe("works")
 })
+
+it("a keys table that is named with its schema is the one in use, though search_path leads to a namesake", async () => {
+  const { url } = await database()
+  const keysIn = async (schema: string) =>
+    (await run(url, `SELECT count(*)::int FROM ${schema}.idempotency_keys`))[0][0]
+  await run(url, PostgresStorage.migrationSql())
+  await run(url, PostgresStorage.migrationSql({ table: "north.idempotency_keys" }))
+  expect(await layers[0].start(onPath(url, "north,public"), { table: "public.idempotency_keys" })).toBe("works")
+  expect([await keysIn("public"), await keysIn("north")]).toEqual([1, 0])
+})

@@ -145,7 +145,11 @@ export const migrations = (table: Table): Migrations => ({
   steps: [
     {
       sql: version1(table),
-      isDone: `to_regclass('${table.name}') IS NOT NULL AND to_regprocedure('${markOf(table)}') IS NOT NULL`
+      // Functions that were made under a name without a schema find the table by search_path, which must lead to it.
+      isDone: `to_regclass('${table.name}') IS NOT NULL AND EXISTS (
+        SELECT FROM pg_proc WHERE oid = to_regprocedure('${markOf(table)}')
+          AND (to_regclass('${table.unqualified}') = to_regclass('${table.name}') OR strpos(prosrc, '${table.name}') > 0)
+      )`
     }
   ],
   needs: (located) => [

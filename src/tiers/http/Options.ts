@@ -4,7 +4,7 @@ import { type AnyPolicy, checkPolicy } from "../../guard/Call.js"
 import { type Space, spaceOf } from "../../guard/Space.js"
 import { type DurationInput, toCount } from "../../internal/options.js"
 import type { TransactionChoice } from "../../Options.js"
-import { asksToResend, isTransient } from "./protocol.js"
+import { isMoved, isTransient } from "./protocol.js"
 import { bodies } from "./Recording.js"
 import { StoredResponse } from "./storedResponse.js"
 
@@ -78,7 +78,7 @@ export const toSettings = (options: GuardOptions<unknown, unknown, TransactionCh
     policy,
     principal,
     authenticatedOutside,
-    releaseOn: (status) => asksToResend(status) || releaseOn(status),
+    releaseOn: (status) => isMoved(status) || releaseOn(status),
     maxBodyBytes: toCount("maxBodyBytes", maxBodyBytes)
   }
 }

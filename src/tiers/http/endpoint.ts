@@ -7,7 +7,7 @@ import { identity } from "effect/Function"
 import * as Predicate from "effect/Predicate"
 import * as Schema from "effect/Schema"
 import { kinds, Problem, problemJson, type Reason, toBody, typePrefix } from "./Problem.js"
-import { asksToResend, isTransient, keyHeader, maxKeyLength } from "./protocol.js"
+import { isTransient, keyHeader, maxKeyLength } from "./protocol.js"
 
 const reasons = Object.keys(kinds) as Array<Reason>
 
@@ -98,8 +98,7 @@ const document = (operation: Operation, required: boolean, replays: boolean): Op
         "Retry-After": header("Seconds to wait before a retry with the same key", { type: "integer" })
       }),
       ...(replays &&
-        !isTransient(status) &&
-        !asksToResend(status) && {
+        !isTransient(status) && {
           "Idempotent-Replayed": header("Set on a replay", { type: "string", enum: ["true"] })
         })
     }

@@ -12,23 +12,16 @@ export const toMethods = (methods: ReadonlyArray<HttpMethod> = ["POST", "PATCH"]
   throw new TypeError(`methods must list one or more of ${[...allMethods].join(", ")}`)
 }
 
-/** The statuses that release a key by default, because a retry may fare better: 5xx, 401, 403, 408, 409, 425 and 429. */
-export const isTransient = (status: number): boolean =>
-  status >= 500 ||
-  status === 401 ||
-  status === 403 ||
-  status === 408 ||
-  status === 409 ||
-  status === 425 ||
-  status === 429
+/** Whether a status sends the client elsewhere with its key. A 302 or 303 does not: after a POST it says where the result is. */
+export const isMoved = (status: number): boolean => status === 301 || status === 307 || status === 308
 
-// Not 302 or 303, which after a POST say where its result is.
-const resendStatuses = new Set([
-  301, 307, 308, 401, 405, 407, 411, 412, 413, 414, 415, 417, 421, 425, 426, 428, 431, 505, 511
-])
+const notProcessed = new Set([401, 403, 405, 407, 408, 409, 411, 412, 413, 414, 415, 417, 421, 425, 426, 428, 429, 431])
 
-/** Whether a status says that the request was not processed, and is to be sent to another place or in another way. */
-export const asksToResend = (status: number): boolean => resendStatuses.has(status)
+/**
+ * The statuses that release a key by default, because the request may fare better later, elsewhere or sent another way:
+ * 5xx, 301, 307, 308, 401, 403, 405, 407 to 409, 411 to 415, 417, 421, 425, 426, 428, 429 and 431.
+ */
+export const isTransient = (status: number): boolean => status >= 500 || isMoved(status) || notProcessed.has(status)
 
 const missing: Refusal = {
   reason: "missing-key",

@@ -101,15 +101,24 @@ describe.each(setups)("$name", (setup) => {
     expect((await app.send({ body: "2" })).reason).toBe("key-reused")
   })
 
-  it("never stores a status that asks for the request again, whatever releaseOn says", async () => {
+  it("does not store a status that asks for the request again", async () => {
     let status = 0
-    const app = await start(setup, () => HttpServerResponse.empty({ status }), { releaseOn: () => false })
+    const app = await start(setup, () => HttpServerResponse.empty({ status }))
     const resend = [301, 307, 308, 401, 405, 411, 412, 413, 414, 415, 417, 425, 426, 428, 431, 505, 511]
     // Over a socket, fetch handles 407 and 421 itself.
     if (setup.web) resend.push(407, 421)
-    for (status of [...resend, 302, 303, 404, 500]) {
+    for (status of [...resend, 302, 303, 404]) {
       await app.send({ key: `k${status}` })
       expect(await app.send({ key: `k${status}` })).toMatchObject({ status, replayed: !resend.includes(status) })
+    }
+  })
+
+  it("stores what releaseOn says to, but never a redirect that the client follows with its key", async () => {
+    let status = 0
+    const app = await start(setup, () => HttpServerResponse.empty({ status }), { releaseOn: () => false })
+    for (status of [301, 307, 308, 412, 500]) {
+      await app.send({ key: `k${status}` })
+      expect(await app.send({ key: `k${status}` })).toMatchObject({ status, replayed: status >= 400 })
     }
   })
 
