@@ -75,7 +75,7 @@ export class Line<A, P extends Pending<A>> implements Waiting {
 
   #drop(): void {
     this.#items[this.#gone++] = undefined
-    if (this.#gone < 1024 || this.#gone * 2 < this.#items.length) return
+    if (this.#gone < 32 || this.#gone * 2 < this.#items.length) return
     this.#items = this.#items.slice(this.#gone)
     this.#gone = 0
   }

@@ -11,17 +11,23 @@ export interface Reader {
 }
 
 interface Read<A, E> {
-  readonly reader: Reader
+  /** Unset once the read has ended. */
+  reader: Reader | undefined
   /** Each is given the read's Exit, or nothing if that is of use to the reader alone. */
   followers: Array<(exit: Exit.Exit<A, E> | undefined) => void> | undefined
 }
+
+// How many ended reads may stay in the Map.
+const slack = 256
 
 /**
  * Lets callers that ask about one key share a read. They join only one that is still in line, since the answer to one
  * that has left may be out of date.
  */
 export class SharedReads<A, E> {
-  readonly #latest = new Map<string, Read<A, E>>()
+  /** Replaced rather than deleted from: V8 chains a churning Map's tables, which carries finished calls into the old heap. */
+  #latest = new Map<string, Read<A, E>>()
+  #unanswered = 0
   readonly #canShare: (answer: A) => boolean
 
   constructor(canShare: (answer: A) => boolean) {
@@ -31,10 +37,10 @@ export class SharedReads<A, E> {
   /** Run it uninterruptibly. `ask` makes its request when it is called. */
   read(key: string, reader: Reader, ask: () => Effect.Effect<A, E>): Effect.Effect<A, E> {
     const other = this.#latest.size === 0 ? undefined : this.#latest.get(key)
-    if (other?.reader.request?.isInLine !== true) return this.#lead(key, reader, ask())
+    if (other?.reader?.request?.isInLine !== true) return this.#lead(key, reader, ask())
     const ended = Effect.async<Exit.Exit<A, E> | undefined>((resume) => {
       // This fiber may have yielded since it looked.
-      if (this.#latest.get(key) !== other) return resume(Exit.succeed(undefined))
+      if (other.reader === undefined) return resume(Exit.succeed(undefined))
       other.followers ??= []
       other.followers.push((exit) => resume(Exit.succeed(exit)))
     })
@@ -45,15 +51,24 @@ export class SharedReads<A, E> {
     if (reader.request?.isInLine !== true) return asked
     const read: Read<A, E> = { reader, followers: undefined }
     this.#latest.set(key, read)
+    this.#unanswered++
     return Effect.matchCauseEffect(asked, {
-      onSuccess: (answer) => this.#end(key, read, Exit.succeed(answer), this.#canShare(answer)),
-      onFailure: (cause) => this.#end(key, read, Exit.failCause(cause), Cause.isFailType(cause))
+      onSuccess: (answer) => this.#end(read, Exit.succeed(answer), this.#canShare(answer)),
+      onFailure: (cause) => this.#end(read, Exit.failCause(cause), Cause.isFailType(cause))
     })
   }
 
-  #end(key: string, read: Read<A, E>, exit: Exit.Exit<A, E>, canShare: boolean): Exit.Exit<A, E> {
-    if (this.#latest.get(key) === read) this.#latest.delete(key)
+  #end(read: Read<A, E>, exit: Exit.Exit<A, E>, canShare: boolean): Exit.Exit<A, E> {
+    // The reader goes on to run its handler, and must not keep the request alive meanwhile.
+    read.reader!.request = undefined
+    read.reader = undefined
+    if (this.#latest.size > 4 * --this.#unanswered + slack) {
+      const live = new Map<string, Read<A, E>>()
+      this.#latest.forEach((each, key) => each.reader !== undefined && live.set(key, each))
+      this.#latest = live
+    }
     if (read.followers !== undefined) for (const tell of read.followers) tell(canShare ? exit : undefined)
+    read.followers = undefined
     return exit
   }
 }

@@ -20,8 +20,10 @@ import { isLive, lockOf } from "./schema.js"
 export const batchesUnderWay = 2
 
 const pageSize = 500
-// So few results cannot overfill a reply by much, and checking that they do not would slow a lone call.
-const fewOperations = 4
+
+const tooLarge = "too large"
+const unlessTooLarge = (call: string): string =>
+  `SELECT unnest(CASE WHEN pg_column_size(lines) > ${2 * maxReplyBytes} THEN '{${tooLarge}}' ELSE lines END) FROM ${call} AS lines`
 
 const epochMillis = (time: string): string => `floor(extract(epoch FROM ${time}) * 1000)::text`
 const stateOfRow =
@@ -39,17 +41,24 @@ const toStored = ([key, state, since, expiresAt, holder, fingerprint, outcome]: 
 })
 
 export const makeBackend = (query: Query, table: Table): Backend => {
-  const lines = (args: string): string => `unnest(${table.sibling("apply")}(${args}))`
-  const parameters = "$1, $2, $3, $4, $5, $6"
-  const [applyFew, applyMany] = [`SELECT ${lines(parameters)}`, withinReplyLimit(lines(parameters))]
-
   // Above READ COMMITTED, batches of different keys conflict. Setting the level means doing without parameters, which
   // is slower, so it waits for the first conflict.
   let mustSetIsolation = false
+  const applyWith = (operations: ReadonlyArray<Operation>, select: (call: string) => string): ReturnType<Query> => {
+    const columns = columnsOf(operations)
+    const args = mustSetIsolation ? columns.map(arrayLiteral).join(", ") : "$1, $2, $3, $4, $5, $6"
+    return query(select(`${table.sibling("apply")}(${args})`), mustSetIsolation ? undefined : columns)
+  }
+
+  // Cutting a reply short is too dear for every batch. So one that is far too large is dropped, and asked for again.
   const apply = (operations: ReadonlyArray<Operation>): ReturnType<Query> =>
-    mustSetIsolation
-      ? query(withinReplyLimit(lines(columnsOf(operations).map(arrayLiteral).join(", "))))
-      : query(operations.length <= fewOperations ? applyFew : applyMany, columnsOf(operations))
+    operations.length === 1
+      ? applyWith(operations, (call) => `SELECT unnest(${call})`)
+      : Effect.flatMap(applyWith(operations, unlessTooLarge), (rows) =>
+          rows[0]?.[0] === tooLarge
+            ? applyWith(operations, (call) => withinReplyLimit(`unnest(${call})`))
+            : Effect.succeed(rows)
+        )
 
   const execute = (
     operations: ReadonlyArray<Operation>,

@@ -33,25 +33,16 @@ end`
 export const apply: Script = script(`${serverTime}
 local call, pcall, sub, find, byte = redis.call, redis.pcall, string.sub, string.find, string.byte
 local keys, claims, packed = KEYS, tonumber(ARGV[1]), ARGV[2]
-local stored, changed, replies, result = {}, {}, {}, { '' }
+local changed, replies, result = {}, {}, { '' }
 local lifetimes, tails, position, unpacked = {}, {}, 1, 0
 
--- A few records at a time, so that reading stops soon after the reply is full. Claims past 'answered' are postponed.
-local from, room, answered = 1, ${maxReplyBytes}, claims
-while from <= #keys do
-  local records = call('MGET', unpack(keys, from, math.min(from + 15, #keys)))
-  for j = 1, #records do
-    local record = records[j]
-    stored[from] = record
-    if record and from < answered then
-      room = room - #record
-      if room < 0 then answered = from end
-    end
-    from = from + 1
-  end
-  if from > answered and from <= claims then from = claims + 1 end
+-- Records are read 32 at a time, so that reading stops soon after the reply is full.
+local stored, readUpTo, room = call('MGET', unpack(keys, 1, math.min(32, #keys))), 32, ${maxReplyBytes}
+local function readFrom(i)
+  readUpTo = math.min(i + 31, #keys)
+  local records = call('MGET', unpack(keys, i, readUpTo))
+  for j = i, readUpTo do stored[j] = records[j - i + 1] end
 end
-for i = answered + 1, claims do replies[i] = '>' end
 
 -- On demand: a duplicate needs neither.
 local function arguments(i)
@@ -74,10 +65,12 @@ local function aside(value)
   return '+'
 end
 
-for i = 1, answered do
+for i = 1, claims do
+  if i > readUpTo and room >= 0 then readFrom(i) end
   local key = keys[i]
   local record = stored[i] or changed[key]
-  if not record then
+  if room < 0 then replies[i] = '>'
+  elseif not record then
     local ttl, tail = arguments(i)
     record = '1|c|' .. (now or clock()) .. '|' .. tail
     local set = pcall('SET', key, record, 'NX', 'PX', ttl)
@@ -86,6 +79,7 @@ for i = 1, answered do
     elseif find(set.err, 'OOM', 1, true) then replies[i] = aside(set)
     else return set end
   elseif byte(record, 3) ~= 99 then
+    room = room - #record
     replies[i] = #record > 18 and #record < 2048 and not find(record, '\\0', 1, true) and record or aside(record)
   else
     local ttl, tail = arguments(i)
@@ -103,6 +97,7 @@ end
 
 local forever, count = {}, 0
 for i = claims + 1, #keys do
+  if i > readUpTo then readFrom(i) end
   local key, lifetime, tail = keys[i], arguments(i)
   local record = changed[key]
   if record == nil then record = stored[i] end
