@@ -1,7 +1,9 @@
 import type * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
+import * as Fiber from "effect/Fiber"
 import * as FiberRef from "effect/FiberRef"
 import { identity } from "effect/Function"
+import * as Option from "effect/Option"
 import type * as Scope from "effect/Scope"
 import { withoutTransaction } from "../internal/sqlContext.js"
 import type { Claimed } from "../Options.js"
@@ -16,7 +18,7 @@ interface Settlement {
 }
 
 const outsideItsTransaction =
-  "This claim's transaction is not in the context here, so writes have not joined it. Call claim and confirm in one block, with no withSpan or provide around claim alone"
+  "This claim's transaction is not in the context here, so writes would not join it. Call claim and confirm in one block, with no withSpan or provide around claim alone"
 
 /** Hands a hold to the caller's own code, and ties it to the caller's Scope. */
 export const scopedClaim = (
@@ -46,5 +48,17 @@ export const scopedClaim = (
         )
       }).pipe(Effect.uninterruptible)
     const lost = Effect.flatMap(stopped.await, () => Effect.fail(hold.lost()!))
-    return { _tag: "Claimed", confirm: confirmOnce(false), confirmFailure: confirmOnce(true), lost }
+    return {
+      // Callers read this before they write, so it is the last moment at which a refusal loses nothing.
+      get _tag() {
+        const reader = Option.getOrUndefined(Fiber.getCurrentFiber())
+        if (reader === call.caller && hold.running && !hold.isProvided(reader.currentContext)) {
+          throw new Error(outsideItsTransaction)
+        }
+        return "Claimed" as const
+      },
+      confirm: confirmOnce(false),
+      confirmFailure: confirmOnce(true),
+      lost
+    }
   })

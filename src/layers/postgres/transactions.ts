@@ -14,6 +14,7 @@ import { LentConnection } from "../../internal/postgres/LentConnection.js"
 import { arrayLiteral } from "./literal.js"
 import { lockedKeys } from "./lockedKeys.js"
 import type { Table } from "./migrate.js"
+import { withoutEndings } from "./withoutEndings.js"
 
 interface Result {
   readonly command: string
@@ -66,7 +67,7 @@ export const makeReserve = (sql: SqlClient, table: Table): Effect.Effect<Reserve
     undoable: boolean,
     onProgress: () => void
   ): Effect.Effect<Session, unknown> => {
-    const lent = new LentConnection(connection)
+    const lent: LentConnection = new LentConnection(withoutEndings(connection, (reason) => (lent.spoiled = reason)))
     const run = (text: string, params: ReadonlyArray<unknown> = []): Effect.Effect<unknown, SqlError> =>
       connection.executeRaw(text, params)
     const close = Scope.close(scope, Exit.void)

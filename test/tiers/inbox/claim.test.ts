@@ -95,6 +95,19 @@ describe("claim in its own transaction", () => {
   )
 
   it(
+    "refuses such a wrapper before the work can write",
+    scenario(function* ({ entries, markers, name, write }) {
+      const work = Effect.gen(function* () {
+        const wrapped = Effect.withSpan(claim({ name, key: "k", transaction }), "claiming")
+        const found = yield* wrapped
+        if (found._tag === "Claimed") yield* Effect.zipRight(write("a"), found.confirm())
+      })
+      expect(yield* defectOf(Effect.scoped(work))).toMatch(/no withSpan or provide around claim alone/)
+      expect([yield* entries, yield* markers]).toEqual([[], []])
+    })
+  )
+
+  it(
     "reports maxRun through lost",
     scenario(function* ({ markers, name }) {
       const work = Effect.flatMap(claimed(name, "k", { maxRun: "20 millis" }), ({ lost }) => lost)

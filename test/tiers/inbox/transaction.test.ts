@@ -1,5 +1,5 @@
 import { Effect, Fiber, Option, Schema, String } from "effect"
-import { Storage } from "effect-idempotency"
+import { Storage, withIdempotency } from "effect-idempotency"
 import * as EventTier from "effect-idempotency/event"
 import * as Inbox from "effect-idempotency/inbox"
 import { transaction } from "effect-idempotency/postgres"
@@ -193,3 +193,19 @@ describe("several handlers or messages", () => {
     })
   )
 })
+
+it.each(["COMMIT", " commit work;", "END", "ROLLBACK", "abort", "BEGIN; SELECT 1; COMMIT;\n"])(
+  "a handler's own %j is refused, so that the marker never parts from the writes",
+  (statement) =>
+    scenario(function* ({ entries, markers, name, write }) {
+      const deliver = (handler: Effect.Effect<unknown, unknown, unknown>) =>
+        withIdempotency(Effect.asVoid(handler), { name, key: "k", transaction })
+      const error = yield* Effect.flip(deliver(Effect.zipRight(write("a"), Effect.ignore(query(statement)))))
+      expect(error).toMatchObject({ operation: "commit", detail: expect.stringContaining("sent COMMIT or ROLLBACK") })
+      expect([yield* entries, yield* markers]).toEqual([[], []])
+
+      const undone = [query("SAVEPOINT mine"), write("b"), query("ROLLBACK TRANSACTION TO mine")]
+      yield* deliver(Effect.all([...undone, write("c; commit")]))
+      expect(yield* entries).toEqual(["c; commit"])
+    })()
+)
