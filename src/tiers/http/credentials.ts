@@ -3,10 +3,23 @@ import { hash } from "node:crypto"
 import type { Refusal } from "./Problem.js"
 import type { StoredCredentials } from "./storedResponse.js"
 
-const credential =
-  /auth|key|token|secret|sess|passw|credential|signature|\bsig\b|\bsid\b|hmac|jwt|bearer|assertion|cert|otp|ticket|principal|identity|oidc|user/
+const anyOf = (...patterns: Array<RegExp>): RegExp => new RegExp(patterns.map(({ source }) => source).join("|"))
+
+const credential = anyOf(
+  /auth|key|token|secret|sess|pass|pwd|credential|signature|hmac|jwt|bearer|assertion|cert|otp|ticket|access/,
+  /principal|identity|oidc|user|login|email/,
+  /(^|[-_])(sig|sign|sid|pin)($|[-_])/
+)
+
 // These match the above by chance, and may differ in each attempt.
-const noCredential = /idempoten|trac(e|ing)|correlation|request[-_]?id|user-agent|^sec-|^:/
+const noCredential = anyOf(
+  /idempoten|(^|[-_])trac(e|ing)|correlation|request[-_]?id|user-agent|^sec-(fetch|ch|websocket)-|^:/,
+  // Postman, Vercel, App Engine and TLS proxies add these to every request.
+  /^postman-token$|^x-vercel-(proxy-signature|oidc-token)|^x-appengine-(api-ticket|user-ip)$|(ssl|tls)-session-id$/
+)
+
+// AWS's load balancer, Cloudflare, Google Analytics and Datadog rewrite these while a page is open.
+const noCredentialCookie = /^(AWSALB(TG)?(CORS)?|AWSALBAPP-\d+|__cf_bm|_gat?(_[\w-]+)?|_dd_s)=/
 
 const cookiePrefix = "cookie:"
 
@@ -19,7 +32,7 @@ const credentialsIn = ({ headers }: HttpServerRequest): Map<string, Array<string
   // Not `request.cookies`, which drops repeated and nameless cookies that the application's own parser may read.
   for (const pair of headers["cookie"]?.split(";") ?? []) {
     const cookie = pair.trim()
-    if (cookie === "") continue
+    if (cookie === "" || noCredentialCookie.test(cookie)) continue
     const name = cookiePrefix + cookie.slice(0, Math.max(0, cookie.indexOf("=")))
     const values = found.get(name) ?? []
     values.push(cookie)

@@ -47,7 +47,8 @@ describe.each(inMemory)("$name", (setup) => {
       const names = `authorization proxy-authorization authentication x-api-key apikey api_key x-goog-api-key x-auth-token
       x-access-token private-token x-amz-security-token ocp-apim-subscription-key x-functions-key x-session-id
       x-client-secret x-hub-signature-256 x-shopify-hmac-sha256 cf-access-jwt-assertion x-forwarded-client-cert
-      x-forwarded-user x-password x-csrf-token`
+      x-forwarded-user x-password x-csrf-token x-passcode x-pwd x-access-code x-login x-forwarded-email x-api-sign x_sig
+      x-pin x-backtrace-api-key sec-token`
       for (const name of names.split(/\s+/)) {
         await app.send(sending({ [name]: "right" }, name))
         expect(await app.send(sending({ [name]: "wrong" }, name)), name).toMatchObject(refused)
@@ -67,10 +68,24 @@ describe.each(inMemory)("$name", (setup) => {
     expect((await app.send(sending(more))).replayed).toBe(true)
   })
 
-  it("ignores request ids, tracing headers and the key's own spelling", async () => {
+  it("ignores the cookies of load balancers and analytics, but no others like them", async () => {
+    const app = await start(setup, created, open)
+    const jar = (value: string, ...names: Array<string>) => names.map((name) => `${name}=${value}`).join("; ")
+    const changing = ["AWSALB", "AWSALBCORS", "AWSALBTG", "AWSALBAPP-0", "__cf_bm", "_ga", "_ga_AB12", "_gat", "_dd_s"]
+    await app.send(sending({ cookie: `sid=1; ${jar("1", ...changing)}` }))
+    expect((await app.send(sending({ cookie: `sid=1; ${jar("2", ...changing)}` }))).replayed).toBe(true)
+    for (const name of ["AWSELBAuthSessionCookie-0", "_game_session", "_gateway", "my_ga"]) {
+      await app.send(sending({ cookie: jar("1", name) }, name))
+      expect(await app.send(sending({ cookie: jar("2", name) }, name)), name).toMatchObject(refused)
+    }
+  })
+
+  it("ignores request ids, tracing headers, a host's own headers and the key's own spelling", async () => {
     const app = await start(setup, created, open)
     const names = `x-request-id x-correlation-id traceparent tracestate baggage x-amzn-trace-id x-b3-spanid sentry-trace
-      x-trace-token x-idempotency-key user-agent x-forwarded-for date`
+      x-trace-token x-idempotency-key user-agent x-forwarded-for date sec-fetch-user postman-token
+      x-vercel-proxy-signature x-vercel-proxy-signature-ts x-vercel-oidc-token x-appengine-api-ticket x-appengine-user-ip
+      x-ssl-session-id`
     const attempt = (value: string) => Object.fromEntries(names.split(/\s+/).map((name) => [name, value]))
     await app.send(sending({ ...attempt("1"), cookie: "sid=1" }))
     expect((await app.send(sending({ ...attempt("2"), cookie: "sid=1" }, '"k"'))).replayed).toBe(true)
