@@ -3,6 +3,7 @@
 import * as HttpApp from "@effect/platform/HttpApp"
 import type { HttpServerRequest } from "@effect/platform/HttpServerRequest"
 import { type HttpServerResponse, isServerResponse } from "@effect/platform/HttpServerResponse"
+import type * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
 import * as FiberRef from "effect/FiberRef"
 import * as Option from "effect/Option"
@@ -18,15 +19,27 @@ const runHandlers = (
 ): ReturnType<HttpApp.PreResponseHandler> =>
   Option.isSome(pending) ? pending.value(request, response) : Effect.succeed(response)
 
+// By the tag's key, so that this tier need not load SQL.
+const transactionIn = (context: Context.Context<never>): unknown =>
+  context.unsafeMap.get("@effect/sql/SqlClient/TransactionConnection")
+
+// Logged here, because a server does not log the failures of its middleware.
+const rolledBack = Effect.dieMessage(
+  "In a server's middleware, a transaction inside the idempotency guard would roll back every request. Move sql.withTransaction to the router's middleware, or give the guard transaction: PostgresStorage.transaction in its place"
+).pipe(Effect.tapErrorCause(Effect.logError))
+
 /**
  * Makes an app return the response that it would have sent, or fail with it if it stands for a failure. The server
  * sends it once the guard is done.
  *
  * The platform calls the pre-response handlers just before it sends, so one that fails stops it. After a success it
  * then tries to send that failure, and calls them a second time. After a failure it does not, and the cause is lost.
+ * Middleware between the guard and the app sees that failure, so a transaction there cannot commit.
  */
 export const withoutSending = (app: App, request: HttpServerRequest, releaseOn: (status: number) => boolean): App =>
-  Effect.flatMap(FiberRef.get(handlers), (outer) => {
+  Effect.withFiberRuntime((guard) => {
+    const outer = guard.getFiberRef(handlers)
+    const transaction = transactionIn(guard.currentContext)
     let running = true
     let succeeded = false
     let held: { response: HttpServerResponse; handlers: typeof outer } | undefined
@@ -37,9 +50,10 @@ export const withoutSending = (app: App, request: HttpServerRequest, releaseOn: 
       if (response.status >= 500 && releaseOn(response.status)) {
         return Effect.zipRight(FiberRef.set(handlers, Option.none()), pass)
       }
-      return Effect.flatMap(FiberRef.get(handlers), (all) => {
+      return Effect.withFiberRuntime((fiber) => {
+        if (transactionIn(fiber.currentContext) !== transaction) return rolledBack
         succeeded = held !== undefined
-        held ??= { response, handlers: all }
+        held ??= { response, handlers: fiber.getFiberRef(handlers) }
         return Effect.die(response)
       })
     }

@@ -82,6 +82,22 @@ describe.each(Object.keys(servers))("as the middleware of %s", (server) => {
     expect(await app.store.runPromise(query(`SELECT run FROM ${table}`))).toEqual([{ run: 2 }])
   })
 
+  it.each([undefined, PostgresStorage.transaction])(
+    "sends no success through a transaction between it and the server's app, with transaction %j",
+    async (transaction) => {
+      const causes = []
+      const app = await start(created, {
+        layer: Layer.provideMerge(PostgresStorage.layer({ table: unique() }), pgClient({ maxConnections: 2 })),
+        transaction,
+        around: Effect.tapErrorCause((cause) => Effect.sync(() => causes.push(Cause.pretty(cause)))),
+        inside: (inner) => Effect.flatMap(SqlClient.SqlClient, (sql) => sql.withTransaction(inner)),
+        wait: "1 minute"
+      })
+      expect([(await app.send()).status, (await app.send()).status, app.runs()]).toEqual([500, 500, 2])
+      expect(causes.join()).toContain("Move sql.withTransaction")
+    }
+  )
+
   it("sends no success for a run that lost its key", async () => {
     const worker = await freshStore()
     const other = await start(() => created(2), { layer: worker() })
