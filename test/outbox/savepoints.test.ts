@@ -1,7 +1,7 @@
 // These also fail if `@effect/sql` changes how it sends BEGIN, savepoints or COMMIT, which the outbox relies on.
-import { SqlClient } from "@effect/sql"
+import { SqlClient, SqlResolver } from "@effect/sql"
 import { PgClient } from "@effect/sql-pg"
-import { Effect, Exit, Fiber } from "effect"
+import { Effect, Exit, Fiber, Schema } from "effect"
 import * as Inbox from "effect-idempotency/inbox"
 import * as Outbox from "effect-idempotency/outbox"
 import * as PostgresStorage from "effect-idempotency/postgres"
@@ -110,6 +110,19 @@ describe("the application's own SQL", () => {
       Effect.flatMap(transaction(Effect.forkDaemon(go.whenOpen(order))), (fiber) => inOrder(go.open, Fiber.join(fiber)))
     )
     expect(result).toMatchObject({ ended: "committed", orders: 1 })
+  })
+
+  it("keeps a batched request in the nested transaction that made it", async () => {
+    const result = await outcome((order) =>
+      Effect.gen(function* () {
+        const sql = yield* PgClient.PgClient
+        const execute = () => Effect.provideService(order, PgClient.PgClient, sql) as Effect.Effect<Array<unknown>>
+        const orders = yield* SqlResolver.void("order", { Request: Schema.Number, execute })
+        const nested = [undone(orders.execute(1)), transaction(inOrder(orders.execute(2), orders.execute(3)))]
+        yield* transaction(Effect.all(nested, { batching: true }))
+      })
+    )
+    expect(result).toMatchObject({ ended: "committed", orders: 2 })
   })
 
   it("does not pass for committed when a nested transaction could not open", async () => {

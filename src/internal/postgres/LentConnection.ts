@@ -6,6 +6,7 @@ import { identity } from "effect/Function"
 import * as Stream from "effect/Stream"
 import { andThen } from "../andThen.js"
 import { type Savepoint, type Turn, Turns } from "./Turns.js"
+import { unbatched } from "./unbatched.js"
 
 type Statement<A> = Effect.Effect<A, SqlError>
 type Step = (effect: Statement<unknown>) => Statement<unknown>
@@ -119,7 +120,7 @@ export class LentConnection implements Connection {
         const opening = this.#send(() => Effect.tap(statement(), () => this.#turns.open(savepoint)))
         const whole = steps.reduce<Statement<unknown>>((effect, step) => step(effect), opening)
         return Effect.ensuring(
-          Effect.locally(whole, currentSavepoint, savepoint),
+          Effect.locally(unbatched(whole), currentSavepoint, savepoint),
           Effect.sync(() => {
             this.#closedSavepoints.add(savepoint)
             this.#turns.close(savepoint)
