@@ -34,11 +34,19 @@ export const parseJson = (json: string): Parsed => {
   return { value: parseLosslessly(json, null, { parseNumber, onDuplicateKey: ({ newValue }) => newValue }), digits }
 }
 
-/** Takes a value, the type that a Schema wants, and what a transformation turns it into. Gives the value to put in its place, if any. */
-type Refit = (value: unknown, wanted: AST.AST, becomes: AST.AST | undefined) => unknown
+/** The types that a Schema's transformations turn a value into, less their refinements. */
+type Targets = ReadonlyArray<AST.AST>
+
+/** Takes a value and the type that a Schema wants. Gives the value to put in its place, if any. */
+type Refit = (value: unknown, wanted: AST.AST, becomes: Targets) => unknown
 
 /** Replaces, in place, each value that `issue` finds to be of the wrong type. */
-const mend = (issue: ParseResult.ParseIssue, put: (value: unknown) => void, refit: Refit, becomes?: AST.AST): void => {
+const mend = (
+  issue: ParseResult.ParseIssue,
+  put: (value: unknown) => void,
+  refit: Refit,
+  becomes: Targets = []
+): void => {
   switch (issue._tag) {
     case "Composite":
       for (const each of [issue.issues].flat()) mend(each, put, refit, becomes)
@@ -48,7 +56,7 @@ const mend = (issue: ParseResult.ParseIssue, put: (value: unknown) => void, refi
     case "Refinement":
       return mend(issue.issue, put, refit, becomes)
     case "Transformation":
-      return mend(issue.issue, put, refit, issue.ast.to)
+      return mend(issue.issue, put, refit, [...becomes, AST.encodedAST(AST.typeAST(issue.ast.to))])
     case "Type": {
       const value = refit(issue.actual, issue.ast, becomes)
       if (value !== undefined) put(value)
@@ -66,13 +74,13 @@ export const decodeJson = <A, I, R>(
   const decode = ParseResult.decodeUnknown(schema)
 
   const decodeRefitted = ({ digits, value }: Parsed): Effect.Effect<A, ParseResult.ParseIssue, R> => {
-    const refit: Refit = (actual, wanted, becomes = wanted) => {
+    const refit: Refit = (actual, wanted, becomes) => {
       const long = digits?.get(actual)
       const text = long ?? (Number.isSafeInteger(actual) ? String(actual) : undefined)
       if (text !== undefined && AST.isBigIntKeyword(wanted)) return BigInt(text)
       // NumberFromString would round it after all.
-      if (!AST.isStringKeyword(wanted) || AST.isNumberKeyword(becomes)) return undefined
-      return AST.isBigIntKeyword(becomes) ? text : long
+      if (!AST.isStringKeyword(wanted) || becomes.some(AST.isNumberKeyword)) return undefined
+      return becomes.some(AST.isBigIntKeyword) ? text : long
     }
     // The value may be a BullMQ job's own data.
     let copy = structuredClone(value)

@@ -156,6 +156,19 @@ export const consumerContract = (broker: () => Broker, postgres: () => Server) =
         expect(await dead(queue, 2)).toMatchObject([{ reason }, { reason }])
       }))
 
+    it("dead-letters an integer that a Schema would read as text, and then round", ({ expect }) =>
+      onStage(broker(), async ({ consume }) => {
+        const queue = await broker().declare()
+        for (const field of ["a", "b"]) await broker().send(queue, Buffer.from(`{"${field}":1790000000000000001}`))
+        const a = Schema.transform(Schema.String, Schema.Positive, { decode: Number, encode: String })
+        const b = Schema.compose(Schema.Trim, Schema.NumberFromString)
+        const worker = await consume(queue, undefined, {
+          payload: Schema.Struct({ a: Schema.optional(a), b: Schema.optional(b) })
+        })
+        await until("both are settled", () => worker.runs.length + counted("dead_letters", queue) === 2)
+        expect(worker.payloads()).toEqual([])
+      }))
+
     it("passes a large integer from the Publisher to Schema.Unknown as a bigint", ({ expect }) =>
       onStage(broker(), async ({ consume, publisher }) => {
         const topic = await broker().declare()
