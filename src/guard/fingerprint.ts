@@ -117,7 +117,7 @@ const refuseHiddenState = (value: object): void => {
   )
 }
 
-// `types`, unlike `instanceof`, also knows values from another realm, as under Jest.
+// `types` knows values from another realm, as under Jest, and `instanceof` those behind a proxy, as in Vue.
 const builtInForm = (value: object, depth: number): string | undefined => {
   if (types.isArrayBuffer(value)) return builtInForm(new Uint8Array(value), depth)
   if (types.isUint8Array(value)) {
@@ -137,9 +137,9 @@ const builtInForm = (value: object, depth: number): string | undefined => {
 
 const contentOf = (value: object, depth: number): string | undefined => {
   if (Array.isArray(value)) return sequence(value, depth)
-  if (types.isDate(value)) return `Date(${value.getTime()})`
-  if (types.isMap(value)) return `Map(${unordered(value, depth)})`
-  if (types.isSet(value)) return `Set(${unordered(value, depth)})`
+  if (value instanceof Date || types.isDate(value)) return `Date(${value.getTime()})`
+  if (value instanceof Map || types.isMap(value)) return `Map(${unordered(value, depth)})`
+  if (value instanceof Set || types.isSet(value)) return `Set(${unordered(value, depth)})`
   return types.isRegExp(value) ? `RegExp(${JSON.stringify(String(value))})` : undefined
 }
 

@@ -21,6 +21,12 @@ const privateFieldIn = (source: string): string | undefined => {
   return undefined
 }
 
+// Only a getter that looks its instance up somewhere, as in a WeakMap, is tried. Others may act: an ORM's runs a query.
+const looksUp = (getter: () => unknown): boolean => {
+  const source = Function.prototype.toString.call(getter)
+  return source.includes(".get(this)") || (/\(this[,)]/.test(source) && !/this[.[]/.test(source))
+}
+
 const factsOf = (prototype: object | null): ClassFacts => {
   if (prototype === null || Object.getPrototypeOf(prototype) === null) return none
   let facts = known.get(prototype)
@@ -29,10 +35,9 @@ const factsOf = (prototype: object | null): ClassFacts => {
     const members = Object.entries(Object.getOwnPropertyDescriptors(prototype))
     const type: unknown = members.find(([name]) => name === "constructor")?.[1].value
     const source = typeof type === "function" ? Function.prototype.toString.call(type) : ""
-    const isBuiltIn = source.endsWith("{ [native code] }")
     facts = {
       privateField: privateFieldIn(source) ?? inherited.privateField,
-      getters: [...inherited.getters, ...members.flatMap(([name, { get }]) => (get && !isBuiltIn ? name : []))]
+      getters: [...inherited.getters, ...members.flatMap(([name, { get }]) => (get && looksUp(get) ? name : []))]
     }
     known.set(prototype, facts)
   }

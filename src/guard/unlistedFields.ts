@@ -8,12 +8,12 @@ const isData = ([, value]: Field): boolean =>
 // By convention these hold caches and bookkeeping.
 const isBookkeeping = (name: string): boolean => /^[_$]|^(length|size)$/.test(name)
 
-/** Own properties that `Object.keys` leaves out. Effect's symbols are marks and cached hashes, and a stack is no content. */
+/** Own properties that `Object.keys` leaves out, less an error's stack and the symbols that Effect and MobX add. */
 export const unenumerated = (value: object): Array<Field> =>
   Reflect.ownKeys(value)
     .filter((key) =>
       typeof key === "symbol"
-        ? !/^@?effect\//.test(key.description ?? "")
+        ? !/^(@?effect\/|mobx )/.test(key.description ?? "")
         : !Object.prototype.propertyIsEnumerable.call(value, key) &&
           !/^(stack|message|name|lastIndex)$/.test(key) &&
           !isBookkeeping(key)
@@ -21,9 +21,9 @@ export const unenumerated = (value: object): Array<Field> =>
     .map((key): Field => [String(key), Reflect.get(value, key)])
     .filter(isData)
 
-/** What `Object.create(defaults)` takes from its defaults. A class's prototype, and Effect's, hold no instance's data. */
+/** What `Object.create(defaults)` takes from its defaults. A class, an Effect type and a protobuf-es message inherit no data. */
 export const inherited = (value: object): Array<Field> => {
-  if (Object.hasOwn(Object.getPrototypeOf(value), "constructor") || "pipe" in value) return []
+  if (Object.hasOwn(Object.getPrototypeOf(value), "constructor") || "pipe" in value || "$typeName" in value) return []
   const fields: Array<Field> = []
   for (const name in value) if (!Object.hasOwn(value, name)) fields.push([name, Reflect.get(value, name)])
   return fields.filter(isData)

@@ -232,9 +232,6 @@ it("private methods, private statics and derived getters hide nothing", () => {
       return this.amount > 0
     }
     get isValid() {
-      return this.amount > 0
-    }
-    run() {
       return this.#check()
     }
   }
@@ -289,4 +286,34 @@ it("equal values agree across realms, insertion orders and cached hashes", () =>
   const hashed = Data.struct({ amount: 1 })
   Hash.hash(hashed)
   expect(digest(hashed)).toBe(digest({ amount: 1 }))
+})
+
+it("a getter that loads a relation, as an ORM's row may have, is not run", () => {
+  const loaded: Array<object> = []
+  const load = (row: object) => loaded.push(row)
+  class Order {
+    id = 1
+    declare customerCache: unknown
+    get customer() {
+      return (this.customerCache ??= load(this))
+    }
+  }
+  expect([digest(new Order()), loaded]).toEqual([digest({ id: 1 }), []])
+})
+
+it("a Map, Set or Date behind a proxy, as in a reactive store, agrees with the plain one", () => {
+  const proxied = (target: object) =>
+    new Proxy(target, {
+      get: (_, name) => (typeof target[name] === "function" ? target[name].bind(target) : target[name])
+    })
+  for (const value of [new Map([[1, 2]]), new Set([2, 1]), new Date(5)]) {
+    expect(digest(proxied(value))).toBe(digest(value))
+  }
+})
+
+it("a protobuf message's inherited defaults and MobX's bookkeeping are not content", () => {
+  const fields = { $typeName: "shop.Order", to: "a" }
+  expect(digest(Object.assign(Object.create({ to: "", cents: 0 }), fields))).toBe(digest(fields))
+  const observed = Object.defineProperty({ ...fields }, Symbol("mobx administration"), { value: { notify() {} } })
+  expect(digest(observed)).toBe(digest(fields))
 })
