@@ -57,7 +57,7 @@ export const layer = (options: UrlOptions | ClientOptions): Layer.Layer<Storage.
         if (options.client === undefined) return true
         throw new Error("the client is connected to one node of a Redis Cluster. Give a Cluster client, or a url")
       })
-      const client = isOneShard ? yield* openCluster(first as Redis) : first
+      const client = isOneShard ? yield* openCluster(first as Redis, timeout) : first
       yield* step(async (signal) => {
         await ready(client, signal)
         if (options.allowEviction !== true) await Promise.all(masters(client).map(refuseEviction))

@@ -5,9 +5,9 @@ import * as RedisStorage from "effect-idempotency/redis"
 import { Redis } from "ioredis"
 import { readFileSync } from "node:fs"
 import { vi } from "vitest"
-import { startRedis, startRedisCluster } from "../../scripts/servers/index.js"
-import { counter, job, jobKey, together } from "../support/handlers.js"
-import { entryOf, live, patient, start } from "../support/scenario.js"
+import { startProxy, startRedis, startRedisCluster } from "../../scripts/servers/index.js"
+import { counter, job, jobKey, together, untilClaimed } from "../support/handlers.js"
+import { entryOf, eventually, live, patient, start } from "../support/scenario.js"
 import { owned } from "../support/wire.js"
 
 const connect = (url: string) =>
@@ -38,6 +38,28 @@ describe.concurrent("a url that names one endpoint", () => {
     const calls = together(300, (i) => withIdempotency(result(i), { ...job, key: `k${i}`, success: Schema.String }))
     const [first, replayed] = yield* a.run(Effect.all([calls, calls]))
     expect([replayed.filter((text, i) => text !== first[i]).length, handler.runs]).toEqual([0, 300])
+  })
+
+  live("of a cluster leaves a node's link that has gone silent, and finds its new address", function* () {
+    const [first, second] = (yield* owned(() => startRedisCluster(2))).nodes
+    const [proxy, admin] = [yield* owned(() => startProxy(second!.port)), yield* connect(second!.url)]
+    const seed = yield* connect(first!.url)
+    const announce = (port: number) =>
+      Effect.zipRight(
+        Effect.promise(() => admin.config("SET", "cluster-announce-port", port)),
+        eventually(
+          Effect.promise(() => seed.cluster("SLOTS")),
+          (slots) => slots.flat(2).includes(port)
+        )
+      )
+    yield* announce(proxy.port)
+    const a = yield* untilClaimed(start(RedisStorage.layer({ url: first!.url, timeout: "1 second" })))
+    const calls = (round: string) =>
+      a.run(together(20, (i) => untilClaimed(withIdempotency(Effect.void, { ...job, key: `${round}${i}` }))))
+    yield* calls("before")
+    proxy.blackHole()
+    yield* announce(second!.port)
+    expect(yield* calls("after")).toHaveLength(20)
   })
 
   live("but a plain client on one of several shards is refused", function* () {

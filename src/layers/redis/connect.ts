@@ -13,6 +13,10 @@ const owned = <C extends Client>(make: () => C): Effect.Effect<C, never, Scope.S
     (client) => Effect.sync(() => client.disconnect())
   )
 
+// What ioredis's socketTimeout does, without its timer for every command.
+const watchForSilence = (node: Redis, timeout: number): (() => void) =>
+  dropWhenSilent(() => (node.commandQueue.length > 0 ? node.stream : undefined), timeout)
+
 /** A connection of the Layer's own. It is replaced when it goes silent, or when its server becomes a replica. */
 export const open = (
   address: string | Redacted.Redacted<string>,
@@ -31,14 +35,13 @@ export const open = (
     }
     const reconnectOnError = (error: Error): boolean => error.message.includes("READONLY")
     const client = yield* owned(() => new Redis(url, { lazyConnect: true, keyPrefix, reconnectOnError }))
-    // What ioredis's socketTimeout does, without its timer for every command.
-    const stop = dropWhenSilent(() => (client.commandQueue.length > 0 ? client.stream : undefined), timeout)
+    const stop = watchForSilence(client, timeout)
     yield* Effect.addFinalizer(() => Effect.sync(stop))
     return client
   })
 
-/** A client for the whole cluster that `node` belongs to, in its place. */
-export const openCluster = (node: Redis): Effect.Effect<Cluster, never, Scope.Scope> =>
+/** A client for the whole cluster that `node` belongs to, in its place. Dropping a silent link makes it look for a failover. */
+export const openCluster = (node: Redis, timeout: number): Effect.Effect<Cluster, never, Scope.Scope> =>
   owned(() => {
     const { host, keyPrefix = "", password, port, tls, username } = node.options
     node.disconnect()
@@ -48,7 +51,7 @@ export const openCluster = (node: Redis): Effect.Effect<Cluster, never, Scope.Sc
       // A certificate names the host, so it must not be replaced with its address.
       dnsLookup: (hostname, found) => found(null, hostname),
       redisOptions: { password, tls, username }
-    })
+    }).on("+node", (added: Redis) => added.once("end", watchForSilence(added, timeout)))
   })
 
 export const ready = async (client: Client, signal: AbortSignal): Promise<void> => {
