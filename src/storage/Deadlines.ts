@@ -50,7 +50,7 @@ export interface Waiting {
   refuse(which: "newWork" | "all"): void
 }
 
-// A check that comes late shows that the event loop stalled.
+// Checks are frequent so that a stall of the event loop is noticed: it makes the next check late.
 const checksPerTimeout = 20
 
 /** Fails what storage has left unanswered for the Layer's `timeout`. One alarm serves all. */

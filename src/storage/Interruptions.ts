@@ -20,31 +20,37 @@ const remembered = 32
 const isSameFiber = (a: FiberId.FiberId, b: FiberId.FiberId): boolean =>
   HashSet.some(FiberId.ids(a), (id) => id >= 0 && HashSet.has(FiberId.ids(b), id))
 
+// Workers that a Scope has yet to reach go on taking jobs during the grace. A retry, in contrast, starts after the wait.
+const overlaps = ({ claimant, since }: Hold, wait: Wait): boolean =>
+  since <= wait.from || since < Math.min(wait.endedAt, wait.from + claimant.limits.grace)
+
 /**
  * Tells when the interruption that has reached a handler began, so that it has one `grace` in all. A Stream or a Scope
- * interrupts its fibers in turn and waits for each, and Effect does not say that these belong together. What shows it is
- * that each begins as the one before it ends.
+ * interrupts its fibers in turn and waits for each, and Effect does not say that these belong together. So an
+ * interruption counts as part of the previous one if it follows in the same turn of the event loop, or comes from the
+ * same fiber within `longestGap`.
  */
 export class Interruptions {
   readonly #recent: Array<Wait> = []
   readonly #announced = new WeakMap<FiberId.FiberId, number>()
 
-  /** An interruptor for a caller that lets handlers run on from `from`, and only later interrupts them. */
+  /** For a caller that gives handlers their grace itself, starting at `from`: the id to interrupt them with afterwards. */
   announce(from: number): FiberId.FiberId {
     const interruptor = FiberId.unsafeMake()
     this.#announced.set(interruptor, from)
     return interruptor
   }
 
+  /** When the handler's `grace` starts to count. */
   beganAt(hold: Hold, interruptor: FiberId.FiberId, now: number): number {
     let from = this.#announced.get(interruptor) ?? now
     for (let outer = hold.claimant.outer; outer !== undefined; outer = outer.claimant.outer) {
       // A guard that started after its outer handler was stopped is part of the clean-up, which nothing has interrupted.
-      if (hold.since <= outer.stoppedAt) from = Math.min(from, outer.graceFrom)
+      if (outer.running && hold.since <= outer.stoppedAt) from = Math.min(from, outer.graceFrom)
     }
     for (const wait of this.#recent) {
-      const follows = wait.isFresh || isSameFiber(wait.interruptor, interruptor)
-      if (follows && now - wait.endedAt <= longestGap && hold.since <= wait.from) from = Math.min(from, wait.from)
+      if (wait.from >= from || now - wait.endedAt > longestGap || !overlaps(hold, wait)) continue
+      if (wait.isFresh || isSameFiber(wait.interruptor, interruptor)) from = wait.from
     }
     return from
   }

@@ -103,3 +103,21 @@ onTestClock("a call without a key is interrupted at once", function* ({ worker }
   expect(door.interrupted).toBe(true)
   expect(yield* Fiber.join(fiber)).toMatchObject({ _tag: "TimeoutException" })
 })
+
+onTestClock("workers that take new jobs while their Scope closes share its one grace", function* ({ worker }) {
+  const a = yield* worker()
+  let jobs = 0
+  const next = Effect.suspend(() => withIdempotency(Effect.sleep("9 seconds"), { ...job, key: `k${jobs++}` }))
+  const forkAll = Effect.forEach(range(5), (index) =>
+    Effect.forkScoped(Effect.delay(Effect.forever(next), (5 - index) * 1500 + 3000))
+  )
+  expect(yield* timeToStop(a.run(Effect.scoped(Effect.zipRight(forkAll, Effect.never))))).toBeLessThanOrEqual(10)
+})
+
+onTestClock("a guard that outlives an interrupted outer one has a whole grace of its own", function* ({ worker }) {
+  const [a, { slow, stoppedAt }] = [yield* worker(), slowHandlers()]
+  const outer = Effect.zipRight(Effect.forkDaemon(Effect.timeout(slow("daemon"), "30 seconds")), Effect.sleep(2000))
+  yield* Effect.fork(a.run(Effect.timeout(withIdempotency(outer, job), "1 second")))
+  yield* TestClock.adjust("1 minute")
+  expect(stoppedAt).toEqual([40])
+})
