@@ -26,8 +26,10 @@ export class Holds {
   readonly retries: Retries
   readonly waiters: Waiters
   readonly questions: Questions
-  readonly claims: SharedReads<Hold | Found, StorageError> = new SharedReads((found) => found._tag !== "Hold")
-  readonly inspections: SharedReads<StoredRecord | undefined, StorageError> = new SharedReads(() => true)
+  readonly claims: SharedReads<Hold | Found, StorageError> = new SharedReads((found) =>
+    found._tag === "Hold" ? found.found() : found
+  )
+  readonly inspections: SharedReads<StoredRecord | undefined, StorageError> = new SharedReads((record) => record)
   readonly interruptions: Interruptions = new Interruptions()
   readonly defaults: Limits
   readonly holder: string

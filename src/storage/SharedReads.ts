@@ -13,7 +13,7 @@ export interface Reader {
 interface Read<A, E> {
   /** Unset once the read has ended. */
   reader: Reader | undefined
-  /** Each is given the read's Exit, or nothing if that is of use to the reader alone. */
+  /** Each is given the read's Exit, or nothing if its reader left and they must ask again. */
   followers: Array<(exit: Exit.Exit<A, E> | undefined) => void> | undefined
 }
 
@@ -28,10 +28,11 @@ export class SharedReads<A, E> {
   /** Replaced rather than deleted from: V8 chains a churning Map's tables, which carries finished calls into the old heap. */
   #latest = new Map<string, Read<A, E>>()
   #unanswered = 0
-  readonly #canShare: (answer: A) => boolean
+  readonly #share: (answer: A) => A
 
-  constructor(canShare: (answer: A) => boolean) {
-    this.#canShare = canShare
+  /** `share` turns the reader's answer into the one that the others get. */
+  constructor(share: (answer: A) => A) {
+    this.#share = share
   }
 
   /** Run it uninterruptibly. `ask` makes its request when it is called. */
@@ -53,12 +54,12 @@ export class SharedReads<A, E> {
     this.#latest.set(key, read)
     this.#unanswered++
     return Effect.matchCauseEffect(asked, {
-      onSuccess: (answer) => this.#end(read, Exit.succeed(answer), this.#canShare(answer)),
-      onFailure: (cause) => this.#end(read, Exit.failCause(cause), Cause.isFailType(cause))
+      onSuccess: (answer) => this.#end(read, Exit.succeed(answer)),
+      onFailure: (cause) => this.#end(read, Exit.failCause(cause))
     })
   }
 
-  #end(read: Read<A, E>, exit: Exit.Exit<A, E>, canShare: boolean): Exit.Exit<A, E> {
+  #end(read: Read<A, E>, exit: Exit.Exit<A, E>): Exit.Exit<A, E> {
     // The reader goes on to run its handler, and must not keep the request alive meanwhile.
     read.reader!.request = undefined
     read.reader = undefined
@@ -67,7 +68,11 @@ export class SharedReads<A, E> {
       this.#latest.forEach((each, key) => each.reader !== undefined && live.set(key, each))
       this.#latest = live
     }
-    if (read.followers !== undefined) for (const tell of read.followers) tell(canShare ? exit : undefined)
+    if (read.followers === undefined) return exit
+    const shared = Exit.isSuccess(exit) || Cause.isFailType(exit.cause) ? Exit.map(exit, this.#share) : undefined
+    // The newest leads the next read. Callers time out oldest first, and a reader that leaves wakes all the others.
+    if (shared === undefined) read.followers.reverse()
+    for (const tell of read.followers) tell(shared)
     read.followers = undefined
     return exit
   }
