@@ -12,6 +12,7 @@ import { type ClaimLost, InFlight, InvalidKey, KeyReused, type StorageError } fr
 import { type AnyPolicy, Call, currentHold, type Request, requestFor } from "./guard/Call.js"
 import { finalError, toJson } from "./guard/codec.js"
 import { runHandler } from "./guard/handlerFiber.js"
+import { hasInnerFailure, reportTo } from "./guard/innerFailures.js"
 import { digestKey } from "./guard/key.js"
 import { replay } from "./guard/replay.js"
 import { scopedClaim } from "./guard/scopedClaim.js"
@@ -148,13 +149,14 @@ const retryAfter = ({ age, expiresIn }: Held): Duration.Duration =>
 
 /** @internal */
 export const runAndSettle = (call: Call, hold: Hold, handler: AnyEffect): AnyEffect =>
-  andThen(runHandler(call, hold, handler), (exit) => settle(call, hold, exit))
+  andThen(runHandler(call, (call.hold = hold), handler), (exit) => settle(call, hold, exit))
 
 /** Confirms a success or a final error, and releases after anything else. The handler's own Exit comes out. */
 const settle = (call: Call, hold: Hold, exit: Exit.Exit<unknown, unknown>): AnyEffect => {
   if (Exit.isSuccess(exit)) return andThen(confirm(call, hold, exit.value, false), () => exit)
   // Which message of a batch an error belongs to is known only once it has failed alone.
-  const error = hold.isBatch && call.key === undefined ? Option.none() : finalError(call.failure, exit.cause)
+  const mayBeFinal = !(hold.isBatch && call.key === undefined) && !hasInnerFailure(hold)
+  const error = mayBeFinal ? finalError(call.failure, exit.cause) : Option.none()
   if (Option.isSome(error)) return andThen(confirm(call, hold, error.value, true), () => exit)
   const lost = Cause.isInterrupted(exit.cause) ? hold.lost() : undefined
   return andThen(release(call, hold), (): AnyEffect => (lost === undefined ? exit : Exit.fail(lost)))
@@ -190,8 +192,16 @@ const release = (call: Call, hold: Hold): Effect.Effect<void> => {
 export const enter = (toRequest: () => Request | InvalidKey, body: (call: Call) => AnyEffect): AnyEffect =>
   Effect.uninterruptibleMask((restore) => {
     const request = toRequest()
-    return request instanceof InvalidKey ? Exit.fail(request) : traced(new Call(request, restore), body)
+    if (request instanceof InvalidKey) return refuse(request)
+    const call = new Call(request, restore)
+    const run = traced(call, body)
+    return call.outer === undefined ? run : reportTo(call.outer, call.key ?? "", run, () => call.hold)
   })
+
+const refuse = (error: InvalidKey): AnyEffect =>
+  Effect.flatMap(FiberRef.get(currentHold), (outer) =>
+    outer === undefined ? Exit.fail(error) : reportTo(outer, error.key, Exit.fail(error), () => undefined)
+  )
 
 /** @internal */
 export const guard = (request: Request, handler: AnyEffect): AnyEffect =>

@@ -1,4 +1,3 @@
-import * as Chunk from "effect/Chunk"
 import * as Context from "effect/Context"
 import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
@@ -148,14 +147,17 @@ export const list = (
   filter: { readonly prefix?: string | undefined; readonly state?: State | undefined } = {}
 ): Stream.Stream<Entry, StorageError, Storage> => {
   const { prefix = "idempotency:", state } = filter
-  return Stream.paginateChunkEffect(undefined as string | undefined, (cursor) =>
+  return Stream.paginateEffect(undefined as string | undefined, (cursor) =>
     ask("list", prefix, (backend) => backend.list({ prefix, state, cursor })).pipe(
       Effect.map((page) => {
         const records = page.records.filter((record) => state === undefined || record.state === state)
-        return [Chunk.unsafeFromArray(records), Option.fromNullable(page.cursor)] as const
+        return [records, Option.fromNullable(page.cursor)] as const
       })
     )
-  ).pipe(Stream.rechunk(entriesAtOnce), Stream.map(toEntry))
+  ).pipe(
+    Stream.flatMap((records) => Stream.rechunk(Stream.fromIterable(records), entriesAtOnce)),
+    Stream.map(toEntry)
+  )
 }
 
 /**

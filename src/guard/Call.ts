@@ -63,6 +63,8 @@ export class Call implements Claimant {
   readonly caller: Fiber.RuntimeFiber<unknown, unknown>
   readonly space: Space
   request: Claimant["request"] = undefined
+  /** Set once its handler starts. */
+  hold: Hold | undefined = undefined
   span: Tracer.Span | undefined = undefined
   replayed = false
 

@@ -8,16 +8,18 @@ const isData = ([, value]: Field): boolean =>
 // By convention these hold caches and bookkeeping.
 const isBookkeeping = (name: string): boolean => /^[_$]|^(length|size)$/.test(name)
 
-/** Own properties that `Object.keys` leaves out, less an error's stack and the symbols that Effect and MobX add. */
+/**
+ * Own properties that `Object.keys` leaves out, less the symbols that Effect and MobX add. An object that is not
+ * enumerable is taken for a link, as to a parent, unless it is an error's cause.
+ */
 export const unenumerated = (value: object): Array<Field> =>
   Reflect.ownKeys(value)
-    .filter((key) =>
-      typeof key === "symbol"
-        ? !/^(@?effect\/|mobx )/.test(key.description ?? "")
-        : !Object.prototype.propertyIsEnumerable.call(value, key) &&
-          !/^(stack|message|name|lastIndex)$/.test(key) &&
-          !isBookkeeping(key)
-    )
+    .filter((key) => {
+      if (typeof key === "symbol") return !/^(@?effect\/|mobx )/.test(key.description ?? "")
+      const { enumerable, value: item } = Object.getOwnPropertyDescriptor(value, key)!
+      if (enumerable || isBookkeeping(key) || /^(stack|message|name)$/.test(key)) return false
+      return key === "cause" || key === "errors" || (item !== undefined && typeof item !== "object")
+    })
     .map((key): Field => [String(key), Reflect.get(value, key)])
     .filter(isData)
 
@@ -33,10 +35,12 @@ export const inherited = (value: object): Array<Field> => {
 export const besideContent = (value: object): Array<Field> =>
   Object.entries(value).filter((field) => !/^\d+$/.test(field[0]) && isData(field))
 
-/** An iterable's own fields, less the one collection that it presumably iterates over. Effect's collections have no others. */
+/** An iterable's own fields, less the one collection, or the nodes, that it presumably iterates over. */
 export const besideItems = (value: object): Array<Field> => {
   if ("pipe" in value || ArrayBuffer.isView(value)) return []
-  const fields = besideContent(value).filter(([name]) => !isBookkeeping(name))
+  const fields = besideContent(value).filter(
+    ([name]) => !isBookkeeping(name) && !/^(head|tail|root|first|last)$/.test(name)
+  )
   const collections = fields.filter(([, item]) => typeof item === "object" && Predicate.isIterable(item))
   return collections.length === 1 ? fields.filter((field) => field !== collections[0]) : fields
 }

@@ -57,6 +57,8 @@ export class Hold {
   graceFrom = Infinity
   renewAt = Infinity
   isBatch = false
+  /** The keys of guards inside its handler whose last call failed. */
+  innerFailures: Set<string> | undefined = undefined
   downstreamKey: string | undefined = undefined
 
   constructor(holds: Holds, claimant: Claimant, since: number) {

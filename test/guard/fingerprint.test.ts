@@ -277,6 +277,19 @@ it.each(
   expect(digest(make(100))).not.toBe(digest(make(99_999)))
 })
 
+it("links back to a parent, or along a list, are no content", () => {
+  const parent = { children: [] as Array<object> }
+  parent.children.push(Object.defineProperty({ n: 1 }, "parent", { value: parent }))
+  expect(digest(parent)).toBe(digest({ children: [{ n: 1 }] }))
+  class List {
+    head = { item: 1, list: this };
+    *[Symbol.iterator]() {
+      yield this.head.item
+    }
+  }
+  expect(digest(new List())).toBe(digest([1]))
+})
+
 it("equal values agree across realms, insertion orders and cached hashes", () => {
   const source =
     "({ at: new Date(5), map: new Map([[1, 2]]), set: new Set([1]), bytes: Uint8Array.of(1), list: [/a/] })"

@@ -5,7 +5,7 @@ import * as CommandTier from "effect-idempotency/command"
 import * as EventTier from "effect-idempotency/event"
 import * as HttpTier from "effect-idempotency/http"
 import * as QueueTier from "effect-idempotency/queue"
-import { job } from "../support/handlers.js"
+import { counter, Declined, job } from "../support/handlers.js"
 import { onTestClock } from "../support/scenario.js"
 
 const message = { id: "m", idempotencyKey: "m" }
@@ -20,16 +20,19 @@ const tiers = {
 const inner = (options: object) =>
   Effect.asVoid(withIdempotency(Effect.succeed(1), { ...job, fingerprint: 1, success: Schema.Number, ...options }))
 const anyTagged = Schema.Struct({ _tag: Schema.String })
+const declining = Effect.mapError(() => new Declined({ code: "renamed" }))
 const badDeploys = [
   ["ResultUnavailable", inner({ success: Schema.String }), ResultUnavailable],
   ["KeyReused", inner({ fingerprint: 2 }), anyTagged],
   ["InvalidKey", inner({ key: "" }), anyTagged],
-  ["IdempotencyProblem", HttpTier.orProblem(inner({ fingerprint: 2 })), anyTagged]
+  ["IdempotencyProblem", HttpTier.orProblem(inner({ fingerprint: 2 })), anyTagged],
+  ["Declined", declining(inner({ fingerprint: 2 })), Declined],
+  ["Declined", withIdempotency(declining(inner({ key: "" })), { name: "middle", key: "m" }), Declined]
 ] as const
 
 for (const [tier, guard] of Object.entries(tiers)) {
-  for (const [_tag, broken, failure] of badDeploys) {
-    onTestClock(`${tier}: an inner guard's ${_tag} is not stored, though it fits failure`, function* ({ worker }) {
+  for (const [index, [_tag, broken, failure]] of badDeploys.entries()) {
+    onTestClock(`${tier}: an inner guard's error is not stored as a final ${_tag} (${index})`, function* ({ worker }) {
       const a = yield* worker()
       yield* a.run(inner({}))
       expect(yield* Effect.flip(a.run(guard(broken, failure)))).toMatchObject({ _tag })
@@ -37,3 +40,11 @@ for (const [tier, guard] of Object.entries(tiers)) {
     })
   }
 }
+
+onTestClock("a final error is stored once the inner guard that failed has succeeded", function* ({ worker }) {
+  const [a, handler] = [yield* worker(), counter()]
+  const recovers = Effect.orElse(inner({ fingerprint: 2 }), () => inner({}))
+  const call = tiers.guard(Effect.all([handler.run, recovers, new Declined({ code: "no" })]), Declined)
+  yield* a.run(Effect.all([inner({}), Effect.flip(call), Effect.flip(call)]))
+  expect(handler.runs).toBe(1)
+})

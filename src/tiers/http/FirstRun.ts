@@ -9,6 +9,8 @@ import * as Exit from "effect/Exit"
 import * as FiberRef from "effect/FiberRef"
 import * as Option from "effect/Option"
 import { isIdempotencyError } from "../../Errors.js"
+import { currentHold } from "../../guard/Call.js"
+import { hasInnerFailure } from "../../guard/innerFailures.js"
 import { andThen } from "../../internal/andThen.js"
 import { Storage } from "../../Storage.js"
 import type { Settings } from "./Options.js"
@@ -38,6 +40,7 @@ export class FirstRun {
   redirect: StoredResponse | undefined = undefined
   #recording: Recording | undefined = undefined
   #outerHandlersPaused = false
+  #hasInnerFailure = false
   readonly #request: HttpServerRequest
   readonly #settings: Settings
   readonly #context: Context.Context<never>
@@ -90,6 +93,7 @@ export class FirstRun {
 
   #finish(response: HttpServerResponse, outer: Option.Option<HttpApp.PreResponseHandler>): Stored {
     return Effect.withFiberRuntime((fiber) => {
+      this.#hasInnerFailure = hasInnerFailure(fiber.getFiberRef(currentHold))
       const all = fiber.getFiberRef(handlers)
       if (Option.isNone(all)) return this.#judge(response)
       this.#outerHandlersPaused = true
@@ -101,6 +105,7 @@ export class FirstRun {
   }
 
   #releases(response: HttpServerResponse): boolean {
+    if (response.status >= 400 && this.#hasInnerFailure) return true
     if (!this.#settings.releaseOn(response.status)) return isRefusal(this.#request, response)
     if (response.status >= 300 && response.status < 400) this.redirect = this.#store(response, {})
     return true

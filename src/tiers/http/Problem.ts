@@ -1,11 +1,10 @@
 import * as HttpApp from "@effect/platform/HttpApp"
-import { HttpServerRequest } from "@effect/platform/HttpServerRequest"
+import type { HttpServerRequest } from "@effect/platform/HttpServerRequest"
 import * as Respondable from "@effect/platform/HttpServerRespondable"
 import * as HttpServerResponse from "@effect/platform/HttpServerResponse"
 import * as Data from "effect/Data"
 import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
-import * as Option from "effect/Option"
 import { type IdempotencyError, isIdempotencyError } from "../../Errors.js"
 
 export const problemJson = "application/problem+json"
@@ -141,7 +140,7 @@ export const markRefused = (request: HttpServerRequest): void => {
   Object.assign(request.source as object, { [refused]: true })
 }
 
-/** Whether a response stands for an inner guard's error: as a `Problem`, or as whatever middleware made of one. */
+/** Whether a response is a `Problem`, or an error that `markRefused` has disowned. */
 export const isRefusal = (request: HttpServerRequest, response: HttpServerResponse.HttpServerResponse): boolean => {
   const { body, headers, status } = response
   if (status < 400) return false
@@ -164,8 +163,6 @@ export const orProblem = <A, E, R>(
   Effect.catchIf(self, isIdempotencyError, (error) =>
     Effect.gen(function* () {
       const { detail, reason, retryAfter } = yield* refuse(error as IdempotencyError)
-      const request = yield* Effect.serviceOption(HttpServerRequest)
-      if (Option.isSome(request)) markRefused(request.value)
       const problem = new Problem({ reason, detail })
       // HttpApi encodes a declared error without headers.
       const addHeader: HttpApp.PreResponseHandler = (_, response) =>

@@ -16,8 +16,8 @@ describe.each([
     const server = await start()
     onTestFinished(server.stop)
     const calls = usualSize * scale
-    // Each waiting call is a fiber. Nothing else may grow with the burst.
-    const heapMb = 256 + Math.ceil(calls / 160)
+    // A waiting call is one fiber, and a running handler a second. Nothing else may grow with the burst.
+    const heapMb = 256 + Math.ceil(((burst === "closing" ? 2 : 1) * calls) / 160)
     const node = [`--max-old-space-size=${heapMb}`, "--import=tsx", program]
     const { stdout } = await promisify(execFile)(process.execPath, [...node, burst, server.url, burst, String(calls)], {
       maxBuffer: 1 << 28

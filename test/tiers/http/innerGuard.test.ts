@@ -1,5 +1,5 @@
 import { HttpServerRespondable, HttpServerResponse } from "@effect/platform"
-import { Effect, identity, Schema } from "effect"
+import { Effect, flow, Schema } from "effect"
 import { withIdempotency } from "effect-idempotency"
 import * as HttpTier from "effect-idempotency/http"
 import { describe, expect, it } from "vitest"
@@ -10,18 +10,23 @@ const charge = (changes = {}) => withIdempotency(Effect.succeed(7), { ...origina
 
 const faults = { ResultUnavailable: { success: Schema.String }, KeyReused: { fingerprint: 2 }, InvalidKey: { key: "" } }
 
-// What middleware inside the request's guard makes of a Problem.
+const inOwnFormat = Effect.catchAll(() => HttpServerResponse.text("no", { status: 400 }))
+const asOwnError = Effect.mapError(() => new Declined({ run: 0 }))
+
+// What the application makes of the error, inside the request's guard.
 const answers = {
-  "as it is": identity,
-  "as its own response": Effect.catchAll(HttpServerRespondable.toResponse),
-  "in the application's format": Effect.catchAll(() => HttpServerResponse.text("no", { status: 400 })),
-  "as the application's error": Effect.mapError(() => new Declined({ run: 0 }))
+  "as a Problem": HttpTier.orProblem,
+  "as a Problem's response": flow(HttpTier.orProblem, Effect.catchAll(HttpServerRespondable.toResponse)),
+  "in the application's format": inOwnFormat,
+  "in the application's format, after orProblem": flow(HttpTier.orProblem, inOwnFormat),
+  "as the application's error": asOwnError,
+  "as the application's error, after orProblem": flow(HttpTier.orProblem, asOwnError)
 }
 
 describe.each(setups)("$name", (setup) => {
   it.each(Object.keys(answers))("does not store an inner guard's error that is answered %s", async (how) => {
     let changes = {}
-    const handler = () => answers[how](Effect.map(HttpTier.orProblem(charge(changes)), created))
+    const handler = () => answers[how](Effect.map(charge(changes), created))
     const app = await start(setup, handler, { releaseOn: () => false })
     await app.store.runPromise(charge())
     for (const [key, fault] of Object.entries(faults)) {
