@@ -1,6 +1,4 @@
-import type { Connection } from "@effect/sql/SqlConnection"
 import type { SqlError } from "@effect/sql/SqlError"
-import * as Effect from "effect/Effect"
 
 const codeOf = (error: SqlError): string => String((error.cause as { code?: unknown } | undefined)?.code)
 
@@ -15,9 +13,3 @@ export const isCancellation = (error: SqlError): boolean => codeOf(error) === "5
 
 /** It happens only above READ COMMITTED. */
 export const isSerializationFailure = (error: SqlError): boolean => codeOf(error) === "40001"
-
-/** Ends a connection that leads to a read-only server, as after a failover. Its pool would otherwise keep it for good. */
-export const hangUpIfReadOnly = (connection: Connection, error: SqlError): Effect.Effect<void> =>
-  Effect.sync(() => {
-    if (codeOf(error) === "25006") void (connection as Connection & { pg: { end: () => Promise<void> } }).pg.end()
-  })

@@ -3,8 +3,8 @@ import type { Connection } from "@effect/sql/SqlConnection"
 import { SqlError } from "@effect/sql/SqlError"
 import * as Effect from "effect/Effect"
 import * as Fiber from "effect/Fiber"
-import { hasProperty } from "effect/Predicate"
 import * as Schedule from "effect/Schedule"
+import { hangUp, hangUpIfReadOnly, isReadOnly } from "../../internal/postgres/hangUp.js"
 import { inRelay } from "../table.js"
 
 /**
@@ -38,13 +38,6 @@ const preamble = (timeout: number): string => `
   SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off;
   SET LOCAL max_parallel_workers_per_gather = 0; SET LOCAL ${inRelay} = 'on';`
 
-/** Ends the `pg` client under a connection. Nothing else gets a silent or read-only connection out of the pool. */
-const hangUp = (connection: Connection): void =>
-  void (connection as Connection & { readonly pg: { readonly end: () => Promise<void> } }).pg.end()
-
-/** A failover can leave connections on a server that stays read-only, while new ones reach the primary. */
-const isReadOnly = ({ cause }: SqlError): boolean => hasProperty(cause, "code") && cause.code === "25006"
-
 // As many as a default pool can hold, so that one call gets past all of its read-only connections.
 const readOnlyRetries = 10
 
@@ -61,7 +54,7 @@ export const makeRun = (sql: SqlClient, timeout: number): Run => {
         busy = connection
         return connection.executeRaw(settings + statements, []).pipe(
           Effect.ensuring(Effect.sync(() => (busy = undefined))),
-          Effect.tapError((error) => Effect.sync(() => isReadOnly(error) && hangUp(connection))),
+          Effect.tapError((error) => hangUpIfReadOnly(connection, error)),
           Effect.map((results) => (results as ReadonlyArray<{ readonly rows: Array<Result> }>).at(-1)?.rows ?? [])
         )
       })

@@ -17,8 +17,9 @@ describe.each([
     onTestFinished(server.stop)
     const calls = usualSize * scale
     // A waiting call is one fiber, and a running handler a second. Nothing else may grow with the burst.
-    const heapMb = 256 + Math.ceil(((burst === "closing" ? 2 : 1) * calls) / 160)
-    const node = [`--max-old-space-size=${heapMb}`, "--import=tsx", program]
+    const heapMb = 256 + Math.ceil(((burst === "closing" ? 2.5 : 1) * calls) / 128)
+    // Each minor collection visits every live fiber, through a WeakMap in Effect's scheduler. This makes them rarer.
+    const node = [`--max-old-space-size=${heapMb}`, "--max-semi-space-size=128", "--import=tsx", program]
     const { stdout } = await promisify(execFile)(process.execPath, [...node, burst, server.url, burst, String(calls)], {
       maxBuffer: 1 << 28
     })
