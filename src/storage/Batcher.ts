@@ -1,6 +1,6 @@
 import * as Cause from "effect/Cause"
 import * as Exit from "effect/Exit"
-import { type Backend, maxReplyBytes, type Operation, type Reply } from "./Backend.js"
+import { type Backend, type Confirm, maxReplyBytes, type Operation, type Reply } from "./Backend.js"
 import { Alarm, type Background } from "./Background.js"
 import { type Deadlines, Pending } from "./Deadlines.js"
 import { failed, layerClosed } from "./failure.js"
@@ -40,12 +40,15 @@ interface Lane {
   underWay: Array<ReadonlyArray<Request>>
   /** How many claims a batch may hold. It is low while claims are answered with large results. */
   maxClaims: number
+  /** The length of the outcomes that have joined the line since it was last empty. */
+  queuedText: number
 }
 
 // Small queues leave in several batches of this size, so that the store works on one while this process reads another.
 const preferredSize = 32
 // Outcomes make a batch large; past this many characters it would hold up the small operations behind it.
 const maxOutcomeText = 1 << 20
+const maxQueuedText = 16 << 20
 const lockedPause = 5
 
 const answered = (replies: ReturnType<Backend["execute"]>): replies is ReadonlyArray<Reply> => Array.isArray(replies)
@@ -86,15 +89,20 @@ export class Batcher {
   }
 
   /**
-   * The reply, if storage gave it on the spot; else the request to listen to. An operation that is given as a function
-   * is made only when it leaves, so that a long queue holds no encoded results.
+   * The reply, if storage gave it on the spot; else the request to listen to. Behind a backlog of results, a confirm
+   * that is given as a function is made only when it leaves, so that the backlog holds no second copy of each.
    */
   send(key: string, operation: Operation | (() => Operation), priority: Priority): Answer | Request {
     if (this.#closed) return failed(layerClosed)
     const lane = this.#lane(key)
     if (this.#gathering || lane.underWay.length > 0) {
       const now = this.#gathering ? this.#gatheringSince : this.#background.now()
-      return this.#enqueue(lane, new Request(operation, priority, now), now)
+      const request = new Request(operation, priority, now)
+      if (priority === Priority.confirm) {
+        if (lane.lines[priority]!.length === 0) lane.queuedText = 0
+        if (lane.queuedText < maxQueuedText) lane.queuedText += (request.operation as Confirm).outcome.length
+      }
+      return this.#enqueue(lane, request, now)
     }
     const made = typeof operation === "function" ? operation() : operation
     const replies = this.#execute([made])
@@ -120,7 +128,7 @@ export class Batcher {
 
   #newLane(name: string): Lane {
     const lines = Object.keys(Priority).map(() => new Line<Answer, Request>(this.#deadlines))
-    const lane = { lines, underWay: [], maxClaims: this.#size }
+    const lane = { lines, underWay: [], maxClaims: this.#size, queuedText: 0 }
     this.#lanes.set(name, lane)
     return lane
   }

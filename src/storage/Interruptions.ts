@@ -45,8 +45,10 @@ export class Interruptions {
   beganAt(hold: Hold, interruptor: FiberId.FiberId, now: number): number {
     let from = this.#announced.get(interruptor) ?? now
     for (let outer = hold.claimant.outer; outer !== undefined; outer = outer.claimant.outer) {
+      // Each Layer counts time from its own start.
+      const shift = outer.holds === hold.holds ? 0 : now - outer.holds.background.now()
       // A guard that started after its outer handler was stopped is part of the clean-up, which nothing has interrupted.
-      if (outer.running && hold.since <= outer.stoppedAt) from = Math.min(from, outer.graceFrom)
+      if (outer.running && hold.since <= outer.stoppedAt + shift) from = Math.min(from, outer.graceFrom + shift)
     }
     for (const wait of this.#recent) {
       if (wait.from >= from || now - wait.endedAt > longestGap || !overlaps(hold, wait)) continue

@@ -66,6 +66,16 @@ onTestClock("nested guards share one grace, even one that starts during it", fun
   expect(yield* timeToStop(a.run(nested))).toBe(10)
 })
 
+for (const older of ["inner", "outer"]) {
+  onTestClock(`nested guards on two Layers share one grace, where the ${older} Layer is older`, function* ({ worker }) {
+    const [first, { slow }] = [yield* worker(), slowHandlers()]
+    const second = yield* Effect.zipRight(TestClock.adjust("5 seconds"), worker())
+    const [inner, outer] = older === "inner" ? [first, second] : [second, first]
+    const nested = outer.run(withIdempotency(inner.run(slow("inner")), { ...job, grace: "2 seconds" }))
+    expect((yield* timeToStop(nested)) - 5).toBe(10)
+  })
+}
+
 onTestClock("an inner guard keeps its own grace under an outer one that has none", function* ({ worker }) {
   const [a, { slow }] = [yield* worker(), slowHandlers()]
   expect(yield* timeToStop(a.run(withIdempotency(slow("inner"), { ...job, grace: "0 millis" })))).toBe(10)

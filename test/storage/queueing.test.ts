@@ -132,3 +132,12 @@ onTestClock("nor do duplicates whose handler fails at once", function* ({ tapped
   expect(yield* toTheEnd(a.run(calls))).toEqual(Array(100).fill("no"))
   expect(asked.mock.calls.length).toBeLessThan(1000)
 })
+
+onEveryStorage("a result is stored as it was when its handler ended, though its confirm waits", function* ({ tapped }) {
+  const [a, tally] = [yield* tapped(), { count: 0 }]
+  const success = Schema.Struct({ count: Schema.Number })
+  const count = Effect.sync(() => (tally.count++, tally))
+  const calls = together(50, (i) => withIdempotency(count, { ...job, key: `k${i}`, success }))
+  const replayed = yield* a.run(Effect.zipRight(calls, calls))
+  expect(new Set(replayed.map((result) => result.count)).size).toBe(50)
+})
