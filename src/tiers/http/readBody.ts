@@ -21,12 +21,13 @@ const incomplete: Refusal = {
  * socket, so that no response arrives, and they copy the whole body again for each chunk.
  */
 export const readBody = (request: HttpServerRequest, limit: number): Effect.Effect<Buffer | Refusal> => {
-  if (Number(request.headers["content-length"]) > limit) return Exit.succeed(tooLarge(limit))
+  const declared = Number(request.headers["content-length"]) || 0
+  if (declared > limit) return Exit.succeed(tooLarge(limit))
   const source = request.source as Readable | Request
   if (source instanceof Readable) {
-    if (!source.readableDidRead && !source.readableEnded) return fromNode(source, limit)
+    if (!source.readableDidRead && !source.readableEnded) return fromNode(source, limit, declared)
   } else if (!source.bodyUsed) {
-    return Effect.promise(() => fromWeb(source, limit).catch(() => incomplete))
+    return Effect.promise(() => fromWeb(source, limit, declared).catch(() => incomplete))
   }
   const body = keptBody(request) ?? readEarlier(request)
   if (body !== undefined) return Exit.succeed(body.length > limit ? tooLarge(limit) : body)
@@ -35,10 +36,10 @@ export const readBody = (request: HttpServerRequest, limit: number): Effect.Effe
   )
 }
 
-const fromNode = (source: Readable, limit: number): Effect.Effect<Buffer | Refusal> =>
+const fromNode = (source: Readable, limit: number, declared: number): Effect.Effect<Buffer | Refusal> =>
   Effect.async((resume) => {
     if (source.destroyed) return resume(Exit.succeed(incomplete))
-    const bytes = new Bytes()
+    const bytes = new Bytes(declared)
     const onData = (chunk: Buffer): void => {
       if (bytes.length + chunk.length <= limit) bytes.add(chunk)
       else finish(tooLarge(limit))
@@ -54,8 +55,8 @@ const fromNode = (source: Readable, limit: number): Effect.Effect<Buffer | Refus
   })
 
 // From a clone, so that a handler can still pass the Request itself on.
-const fromWeb = async (source: Request, limit: number): Promise<Buffer | Refusal> => {
-  const bytes = new Bytes()
+const fromWeb = async (source: Request, limit: number, declared: number): Promise<Buffer | Refusal> => {
+  const bytes = new Bytes(declared)
   // Cancelling one half of a cloned body would wait for the other.
   for await (const chunk of source.clone().body?.values({ preventCancel: true }) ?? []) {
     if (bytes.length + chunk.length > limit) return tooLarge(limit)
