@@ -45,6 +45,8 @@ const sendClaim = (
   return awaitClaim(holds, claimant, request, undo, (reply) => {
     measured(claimant, reply, request.latency)
     if (reply._tag === "Failed") undo(reply)
+    // The first claim was granted, and a lock has only kept it from being checked.
+    if (reply._tag === "Locked" && !isFirst) releaseLater(holds, claim)
     if (reply._tag !== "Accepted") return onClaimReply(holds, claimant, claim, reply, request.sentAt)
     // An answer this slow may describe a claim that has lapsed since.
     const age = request.askedAt + request.latency - request.sentAt!

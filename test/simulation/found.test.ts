@@ -1,6 +1,6 @@
 import type { Delivery } from "effect-idempotency/testing"
 import { expect, it } from "vitest"
-import { check, timeline } from "./explore.js"
+import { check, explore, timeline } from "./explore.js"
 import type { Limits, Scenario } from "./scenario.js"
 
 const scenario = (limits: Partial<Limits>, deliveries: Array<Delivery>, rest: Partial<Scenario> = {}): Scenario => ({
@@ -78,3 +78,6 @@ it.each(Object.entries(found))("%s", async (_, scenario) => {
   const { breaches, facts } = await check(scenario)
   expect(breaches, timeline(facts.history)).toEqual([])
 })
+
+it("a slow grant is released when its check meets a lock", async () =>
+  expect((await explore(978488089, 1)).failures).toEqual([]))
