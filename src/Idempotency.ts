@@ -8,25 +8,25 @@ import { dual } from "effect/Function"
 import * as Option from "effect/Option"
 import type * as Scope from "effect/Scope"
 import { randomUUID } from "node:crypto"
-import { type ClaimLost, InFlight, InvalidKey, KeyReused, type StorageError } from "./Errors.js"
-import { type AnyPolicy, Call, currentHold, type Request, requestFor } from "./guard/Call.js"
+import { type ClaimLost, InFlight, InvalidKey, KeyReused, type StorageError } from "./core/Errors.js"
+import { type AnyPolicy, Call, currentCall, type Request, inputFor } from "./guard/Call.js"
 import { finalError, toJson } from "./guard/codec.js"
 import { runHandler } from "./guard/handlerFiber.js"
 import { hasInnerFailure, reportTo } from "./guard/innerFailures.js"
-import { digestKey } from "./guard/key.js"
+import { digestKey } from "./core/key.js"
 import { replay } from "./guard/replay.js"
 import { scopedClaim } from "./guard/scopedClaim.js"
-import { spaceOf } from "./guard/Space.js"
+import { namespaceOf } from "./guard/Namespace.js"
 import { noteRun, traced, warnNotStored } from "./guard/telemetry.js"
-import { andThen } from "./internal/andThen.js"
-import type * as O from "./Options.js"
-import type { Held, Processed, Unreadable } from "./storage/Backend.js"
-import { claimKey } from "./storage/ClaimHold.js"
-import { type Found, Hold } from "./storage/Hold.js"
-import { finalErrorMark, noOutcome, notStored } from "./storage/outcome.js"
-import { claimInTransaction } from "./storage/TransactionHold.js"
+import { andThen } from "./compat/andThen.js"
+import type * as O from "./guard/Options.js"
+import type { Held, Processed, Unreadable } from "./core/Backend.js"
+import { claimKey } from "./engine/ClaimLease.js"
+import { type Found, Hold } from "./engine/Leases.js"
+import { finalErrorMark, noOutcome, notStored } from "./core/outcome.js"
+import { claimInTransaction } from "./engine/TransactionLease.js"
 
-export type { Claimed, Key, Options, Outcome, Replayed } from "./Options.js"
+export type { Claimed, Key, Options, Outcome, Replayed } from "./guard/Options.js"
 
 type AnyEffect<A = unknown> = Effect.Effect<A, unknown, unknown>
 type AnyOptions = AnyPolicy &
@@ -83,7 +83,7 @@ export const claim = <
  * Inside a handler: 32 hex digits, the same in every run of this key. Hand it to a payment provider or another service
  * as their idempotency key. In a keyless call it is random, and outside a guard a defect.
  */
-export const downstreamKey: Effect.Effect<string> = Effect.flatMap(FiberRef.get(currentHold), (hold) =>
+export const downstreamKey: Effect.Effect<string> = Effect.flatMap(FiberRef.get(currentCall), (hold) =>
   hold === undefined || hold.isBatch
     ? Effect.dieMessage(
         "downstreamKey belongs to one message: it works inside a guarded handler, but not in Inbox.batch"
@@ -199,7 +199,7 @@ export const enter = (toRequest: () => Request | InvalidKey, body: (call: Call) 
   })
 
 const refuse = (error: InvalidKey): AnyEffect =>
-  Effect.flatMap(FiberRef.get(currentHold), (outer) =>
+  Effect.flatMap(FiberRef.get(currentCall), (outer) =>
     outer === undefined ? Exit.fail(error) : reportTo(outer, error.key, Exit.fail(error), () => undefined)
   )
 
@@ -216,7 +216,7 @@ const enterWith = (options: AnyOptions, body: (call: Call) => AnyEffect): AnyEff
     return Effect.flatMap(key, (given) => enterWith({ ...options, key: given as O.Key }, body))
   }
   return enter(() => {
-    const space = spaceOf("effect", options.name)
-    return requestFor(space, options, space.key(key), options.fingerprint)
+    const namespace = namespaceOf("effect", options.name)
+    return inputFor(namespace, options, namespace.key(key), options.fingerprint)
   }, body)
 }

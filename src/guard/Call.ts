@@ -5,18 +5,18 @@ import { identity } from "effect/Function"
 import { globalValue } from "effect/GlobalValue"
 import * as Option from "effect/Option"
 import type * as Tracer from "effect/Tracer"
-import type { InvalidKey } from "../Errors.js"
-import { inTransaction } from "../internal/sqlContext.js"
-import type { AnySchema, TransactionChoice } from "../Options.js"
+import type { InvalidKey } from "../core/Errors.js"
+import { inTransaction } from "../compat/sqlContext.js"
+import type { AnySchema, TransactionChoice } from "./Options.js"
 import { Storage } from "../Storage.js"
-import type { Claimant, Hold } from "../storage/Hold.js"
-import type { Holds } from "../storage/Holds.js"
-import { defaultLimits, type LimitOptions, type Limits, readLimits } from "../storage/limits.js"
-import type { Metrics } from "../storage/metrics.js"
-import { PostgresStorage, type Transactions } from "../storage/Transactions.js"
+import type { Claimant, Hold } from "../engine/Leases.js"
+import type { Holds } from "../engine/Engine.js"
+import { defaultLimits, type LimitOptions, type Limits, readLimits } from "../core/limits.js"
+import type { Metrics } from "./metrics.js"
+import { PostgresStorage, type Transactions } from "../sql/Transactions.js"
 import { type Codec, codecOf } from "./codec.js"
-import { digestOf } from "./fingerprint.js"
-import type { Space } from "./Space.js"
+import { digestOf } from "../core/fingerprint.js"
+import type { Namespace } from "./Namespace.js"
 
 /** `Policy` without its type parameters. */
 export interface AnyPolicy extends LimitOptions {
@@ -27,7 +27,7 @@ export interface AnyPolicy extends LimitOptions {
 
 /** What a tier asks the guard for. */
 export interface Request {
-  readonly space: Space
+  readonly namespace: Namespace
   readonly policy: AnyPolicy
   /** The stored key; none for a keyless call. */
   readonly key: string | undefined
@@ -35,15 +35,15 @@ export interface Request {
   readonly fingerprint: unknown
 }
 
-export const requestFor = (
-  space: Space,
+export const inputFor = (
+  namespace: Namespace,
   policy: AnyPolicy,
   key: string | undefined | InvalidKey,
   fingerprint: unknown
-): Request | InvalidKey => (typeof key === "object" ? key : { space, policy, key, fingerprint })
+): Request | InvalidKey => (typeof key === "object" ? key : { namespace, policy, key, fingerprint })
 
 /** The innermost guard around the running code. A handler's forks inherit it, and every copy of this package sees it. */
-export const currentHold: FiberRef.FiberRef<Hold | undefined> = globalValue("effect-idempotency/currentHold", () =>
+export const currentCall: FiberRef.FiberRef<Hold | undefined> = globalValue("effect-idempotency/currentCall", () =>
   FiberRef.unsafeMake<Hold | undefined>(undefined, { join: identity })
 )
 
@@ -61,7 +61,7 @@ export class Call implements Claimant {
   /** Set if the guard opens a transaction of its own. */
   readonly transactions: Transactions | undefined
   readonly caller: Fiber.RuntimeFiber<unknown, unknown>
-  readonly space: Space
+  readonly namespace: Namespace
   request: Claimant["request"] = undefined
   /** Set once its handler starts. */
   hold: Hold | undefined = undefined
@@ -77,13 +77,13 @@ export class Call implements Claimant {
     this.key = key
     this.fingerprint = key === undefined ? undefined : digestOf(fingerprint)
     this.limits = readLimits(policy, this.holds.defaults)
-    this.metrics = request.space.metrics
+    this.metrics = request.namespace.metrics
     this.success = codecOf("success", policy.success)
     this.failure = codecOf("failure", policy.failure)
     this.caller = caller
     this.restore = restore
-    this.space = request.space
-    let outer = caller.getFiberRef(currentHold)
+    this.namespace = request.namespace
+    let outer = caller.getFiberRef(currentCall)
     // A job that forks its own successor would otherwise keep every earlier run alive.
     while (outer?.running === false) outer = outer.claimant.outer
     this.outer = outer

@@ -5,9 +5,9 @@ import * as Option from "effect/Option"
 import * as ParseResult from "effect/ParseResult"
 import * as Predicate from "effect/Predicate"
 import * as Schema from "effect/Schema"
-import { isIdempotencyError } from "../Errors.js"
-import { notJson } from "../internal/json.js"
-import type { AnySchema } from "../Options.js"
+import { isIdempotencyError } from "../core/Errors.js"
+import { notJson } from "../core/json.js"
+import type { AnySchema } from "./Options.js"
 
 /** A Schema's parsers, built once: building them costs more than a whole guarded call. */
 export interface Codec {

@@ -10,8 +10,8 @@ import * as Option from "effect/Option"
 import * as Runtime from "effect/Runtime"
 import * as RuntimeFlags from "effect/RuntimeFlags"
 import * as Tracer from "effect/Tracer"
-import type { Hold } from "../storage/Hold.js"
-import { type Call, currentHold } from "./Call.js"
+import type { Hold } from "../engine/Leases.js"
+import { type Call, currentCall } from "./Call.js"
 
 type Locals = FiberRefs.FiberRefs["locals"]
 
@@ -56,7 +56,7 @@ export const runHandler = <A, E, R>(
   const runtime = Runtime.make({ context: context as Context.Context<R>, runtimeFlags, fiberRefs: noRefs })
   const fiber = Runtime.runFork(runtime, Effect.catchAllCause(handler, keepCause), {
     updateRefs: (_, id) => {
-      locals.set(currentHold, [[id, hold]])
+      locals.set(currentCall, [[id, hold]])
       if (context !== callerContext) locals.set(FiberRef.currentContext, [[id, context]])
       locals.delete(FiberRef.interruptedCause)
       return refs

@@ -1,8 +1,8 @@
 import * as Cause from "effect/Cause"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
-import { isIdempotencyError } from "../Errors.js"
-import type { Hold } from "../storage/Hold.js"
+import { isIdempotencyError } from "../core/Errors.js"
+import type { Hold } from "../engine/Leases.js"
 
 /**
  * Whether a guard inside this handler has failed, and not succeeded since. Whatever error the handler then ends with may

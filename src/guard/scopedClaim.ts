@@ -5,10 +5,10 @@ import * as FiberRef from "effect/FiberRef"
 import { identity } from "effect/Function"
 import * as Option from "effect/Option"
 import type * as Scope from "effect/Scope"
-import { withoutTransaction } from "../internal/sqlContext.js"
-import type { Claimed } from "../Options.js"
-import type { Hold } from "../storage/Hold.js"
-import { type Call, currentHold } from "./Call.js"
+import { withoutTransaction } from "../compat/sqlContext.js"
+import type { Claimed } from "./Options.js"
+import type { Hold } from "../engine/Leases.js"
+import { type Call, currentCall } from "./Call.js"
 import { noteRun } from "./telemetry.js"
 
 /** The guard's own two ways to end a hold. */
@@ -31,7 +31,7 @@ export const scopedClaim = (
     const stopped = Effect.unsafeMakeLatch(hold.stopped !== undefined)
     hold.onStop = () => stopped.unsafeOpen()
     yield* Effect.addFinalizer(() => (hold.running ? release(call, hold) : Effect.void))
-    yield* Effect.locallyScoped(currentHold, hold)
+    yield* Effect.locallyScoped(currentCall, hold)
     // The work between claim and confirm joins the guard's transaction, if it has one.
     if (call.transactions !== undefined)
       yield* Effect.locallyScopedWith(FiberRef.currentContext, (context) => hold.provide(context))
@@ -40,7 +40,7 @@ export const scopedClaim = (
         if (!hold.running) return Effect.dieMessage("This claim is confirmed or released already")
         if (!hold.isProvided(context)) return Effect.dieMessage(outsideItsTransaction)
         // What follows in this Scope is no longer under the claim.
-        return FiberRef.update(currentHold, (current) => (current === hold ? call.outer : current)).pipe(
+        return FiberRef.update(currentCall, (current) => (current === hold ? call.outer : current)).pipe(
           Effect.zipRight(
             FiberRef.update(FiberRef.currentContext, call.transactions === undefined ? identity : withoutTransaction)
           ),

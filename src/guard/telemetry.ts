@@ -6,9 +6,9 @@ import type { Call } from "./Call.js"
 /** Runs `body` in a span, if the caller is traced. A span costs more than the rest of a call. */
 export const traced = <A, E, R>(call: Call, body: (call: Call) => Effect.Effect<A, E, R>): Effect.Effect<A, E, R> => {
   if (call.caller.currentSpan === undefined) return body(call)
-  const { space } = call
-  return Effect.useSpan(`idempotency ${space.name || space.tier}`, { captureStackTrace: false }, (span) => {
-    span.attribute("idempotency.tier", space.tier)
+  const { namespace } = call
+  return Effect.useSpan(`idempotency ${namespace.name || namespace.tier}`, { captureStackTrace: false }, (span) => {
+    span.attribute("idempotency.tier", namespace.tier)
     if (call.key !== undefined) span.attribute("idempotency.key", call.key)
     call.span = span
     return body(call)

@@ -2,10 +2,10 @@ import * as Effect from "effect/Effect"
 import type * as Layer from "effect/Layer"
 import type * as Scope from "effect/Scope"
 import { getHeapStatistics } from "node:v8"
-import { toCount } from "../internal/options.js"
+import { toCount } from "../core/options.js"
 import * as Storage from "../Storage.js"
-import { type Backend, type Claim, type Confirm, type Operation, Reply, type StoredRecord } from "../storage/Backend.js"
-import { failed } from "../storage/failure.js"
+import { type Backend, type Claim, type Confirm, type Operation, Reply, type StoredRecord } from "../core/Backend.js"
+import { failed } from "../core/failure.js"
 import { type MemoryRecord, Records } from "./memory/Records.js"
 
 /** When the store is full. It then refuses new keys with `StorageError`, rather than forget old ones. */

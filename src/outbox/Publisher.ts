@@ -6,7 +6,7 @@ import type * as Exit from "effect/Exit"
 import * as Layer from "effect/Layer"
 import { isTagged } from "effect/Predicate"
 import type { Metadata } from "../Envelope.js"
-import { withoutTransaction } from "../internal/sqlContext.js"
+import { withoutTransaction } from "../compat/sqlContext.js"
 
 /** A message ready for a broker. */
 export interface Encoded extends Metadata {

@@ -5,8 +5,8 @@ import type * as Schema from "effect/Schema"
 import type * as Tracer from "effect/Tracer"
 import { v7 as uuidV7 } from "uuid"
 import type { Envelope, Metadata } from "../Envelope.js"
-import { notJson } from "../internal/json.js"
-import { checkText } from "../internal/text.js"
+import { notJson } from "../core/json.js"
+import { checkText } from "../core/text.js"
 import { InvalidMessage } from "./errors.js"
 
 /** A message to enqueue. Each text field is 1 to 1,024 bytes. */

@@ -2,7 +2,7 @@ import type { Connection } from "@effect/sql/SqlConnection"
 import type { SqlError } from "@effect/sql/SqlError"
 import * as Effect from "effect/Effect"
 import { hasProperty } from "effect/Predicate"
-import { LentConnection } from "../internal/postgres/LentConnection.js"
+import { LentConnection } from "../sql/LentConnection.js"
 
 /** A transaction's connection that knows whether that transaction is still open. */
 export type Lent = Connection & Pick<LentConnection, "executeIfOpen">

@@ -1,5 +1,5 @@
-import type { Need } from "../internal/postgres/privileges.js"
-import type { Migrations, Table } from "../layers/postgres/migrate.js"
+import type { Need } from "../sql/privileges.js"
+import type { Migrations, Table } from "../sql/migrate.js"
 import { version1, version2 } from "./versions.js"
 
 /** What a relay must be allowed to do, beyond what enqueueing needs. */

@@ -1,4 +1,4 @@
-import { parseTable, type Table } from "../layers/postgres/migrate.js"
+import { parseTable, type Table } from "../sql/migrate.js"
 
 /** Reads the `table` option. */
 export const tableOf = (name: string = "idempotency_outbox"): Table => parseTable(name)

@@ -1,4 +1,4 @@
-import { refuseToGuess, type Table } from "../layers/postgres/migrate.js"
+import { refuseToGuess, type Table } from "../sql/migrate.js"
 import { channel, inRelay, keyOrder } from "./table.js"
 
 // A transaction-local list of the locks to take at commit. Keys share 1,024 locks, because Postgres's lock table is

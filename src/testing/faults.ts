@@ -2,10 +2,10 @@ import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
 import * as Layer from "effect/Layer"
 import type * as Scope from "effect/Scope"
-import { type DurationInput, toMillis } from "../internal/options.js"
+import { type DurationInput, toMillis } from "../core/options.js"
 import * as Storage from "../Storage.js"
-import { type Backend, type Operation, Reply } from "../storage/Backend.js"
-import { failed } from "../storage/failure.js"
+import { type Backend, type Operation, Reply } from "../core/Backend.js"
+import { failed } from "../core/failure.js"
 import { Fibers } from "./Fibers.js"
 
 /** What can go wrong with one storage operation. */

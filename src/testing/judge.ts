@@ -1,7 +1,7 @@
 import * as Arr from "effect/Array"
 import * as Cause from "effect/Cause"
 import * as Exit from "effect/Exit"
-import { ClaimLost } from "../Errors.js"
+import { ClaimLost } from "../core/Errors.js"
 import { effectsIn } from "./deliver.js"
 import { claimsIn } from "./transport/claims.js"
 import { type Event, only } from "./transport/Log.js"

@@ -1,5 +1,5 @@
 import * as FastCheck from "effect/FastCheck"
-import { type DurationInput, toCount, toMillis } from "../internal/options.js"
+import { type DurationInput, toCount, toMillis } from "../core/options.js"
 import type { StorageFault } from "./faults.js"
 
 /** When a fault strikes a delivery's worker. If the handler ends before that step, it counts as reached, before the ack. */

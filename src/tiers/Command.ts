@@ -1,11 +1,11 @@
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import { dual, identity } from "effect/Function"
-import type { InvalidKey } from "../Errors.js"
-import { type AnyPolicy, checkPolicy, requestFor } from "../guard/Call.js"
-import { spaceOf } from "../guard/Space.js"
+import type { InvalidKey } from "../core/Errors.js"
+import { type AnyPolicy, checkPolicy, inputFor } from "../guard/Call.js"
+import { namespaceOf } from "../guard/Namespace.js"
 import { enter, protocol } from "../Idempotency.js"
-import { andThen } from "../internal/andThen.js"
+import { andThen } from "../compat/andThen.js"
 import type {
   AnySchema,
   Failure,
@@ -15,7 +15,7 @@ import type {
   Result,
   Returnable,
   TransactionChoice
-} from "../Options.js"
+} from "../guard/Options.js"
 import { type AnyHandler, checkFunctions, orThrow } from "./guardMessages.js"
 import type { KeyUnless } from "./MessageOptions.js"
 
@@ -124,7 +124,7 @@ export const withIdempotency: CommandGuard = dual(2, (handler: AnyHandler, optio
       "principal must name the authenticated caller, as a function or an Effect, or be null if there is only one"
     )
   }
-  const space = spaceOf("command", options.name)
+  const namespace = namespaceOf("command", options.name)
   const ambient = typeof key === "object" && Effect.isEffect(key?.read) ? key : undefined
   checkFunctions({ key: ambient === undefined ? key : undefined, fingerprint })
   const keyIn = typeof key === "function" ? key : usualKey
@@ -132,11 +132,11 @@ export const withIdempotency: CommandGuard = dual(2, (handler: AnyHandler, optio
   const ask = principal === null || Effect.isEffect(principal) ? undefined : principal
   const callerOf = (command: unknown): unknown => (ask === undefined ? principal : ask(command))
   const storedKey = (caller: unknown, given: unknown): string | undefined | InvalidKey =>
-    principal === null ? space.key(given) : space.keyFor(caller, given)
+    principal === null ? namespace.key(given) : namespace.keyFor(caller, given)
 
   const run = (command: unknown, toKey: () => string | undefined | InvalidKey): AnyEffect =>
     enter(
-      () => requestFor(space, options, toKey(), fingerprint?.(command)),
+      () => inputFor(namespace, options, toKey(), fingerprint?.(command)),
       (call) =>
         protocol(
           call,

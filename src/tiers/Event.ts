@@ -1,14 +1,14 @@
 import * as Effect from "effect/Effect"
 import { dual } from "effect/Function"
-import { spaceOf } from "../guard/Space.js"
-import type { Failure, Key, Policy, Requirements, TransactionChoice } from "../Options.js"
+import { namespaceOf } from "../guard/Namespace.js"
+import type { Failure, Key, Policy, Requirements, TransactionChoice } from "../guard/Options.js"
 import { type AnyGuarded, type AnyHandler, type AnyOptions, guardMessages } from "./guardMessages.js"
 import type { Guarded, Identity, KeyUnless, Lookup, MessageGuard } from "./MessageOptions.js"
 
 export type { Guarded }
 
 const guardEvent = (handler: AnyHandler, options: AnyOptions & { readonly name: string | null }): AnyGuarded =>
-  guardMessages(spaceOf("event", options.name), handler, { ...options, source: null })
+  guardMessages(namespaceOf("event", options.name), handler, { ...options, source: null })
 
 /**
  * Guards one handler of an event by the event's `id`. Ids must be unique across producers: where they are unique only

@@ -2,12 +2,12 @@ import type { NonEmptyReadonlyArray } from "effect/Array"
 import type * as Effect from "effect/Effect"
 import type * as Exit from "effect/Exit"
 import { dual } from "effect/Function"
-import { spaceOf } from "../guard/Space.js"
-import type { AnySchema, Failure, Key } from "../Options.js"
+import { namespaceOf } from "../guard/Namespace.js"
+import type { AnySchema, Failure, Key } from "../guard/Options.js"
 import type { Storage } from "../Storage.js"
-import { type PostgresStorage, transaction } from "../storage/Transactions.js"
+import { type PostgresStorage, transaction } from "../sql/Transactions.js"
 import { type AnyHandler, type AnyOptions, guardMessages } from "./guardMessages.js"
-import { guardBatches } from "./inboxBatch.js"
+import { guardBatches } from "../guard/batch.js"
 import type { Guarded, Lookup, MessageGuard, MessageOptions } from "./MessageOptions.js"
 
 export type { Guarded }
@@ -23,7 +23,7 @@ export type { Guarded }
 export const withIdempotency: MessageGuard<"inbox", PostgresStorage> = dual(
   2,
   (handler: AnyHandler, options: AnyOptions & { readonly name: string | null }) =>
-    guardMessages(spaceOf("inbox", options.name), handler, { ...options, transaction })
+    guardMessages(namespaceOf("inbox", options.name), handler, { ...options, transaction })
 )
 
 /**
@@ -52,7 +52,7 @@ export const batch = <
   R | Storage | PostgresStorage,
   Lookup<M, K>
 > =>
-  guardBatches(spaceOf("inbox", options.name), handler as AnyHandler, {
+  guardBatches(namespaceOf("inbox", options.name), handler as AnyHandler, {
     ...(options as AnyOptions),
     transaction
   }) as Guarded<unknown, never, never, never>

@@ -1,5 +1,5 @@
 import type * as Effect from "effect/Effect"
-import type { InFlight } from "../Errors.js"
+import type { InFlight } from "../core/Errors.js"
 import type {
   AnySchema,
   Failure,
@@ -9,7 +9,7 @@ import type {
   Result,
   Returnable,
   TransactionChoice
-} from "../Options.js"
+} from "../guard/Options.js"
 
 /** How a message is identified. */
 export interface Identity<M, P, K extends Key> {

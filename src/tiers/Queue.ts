@@ -1,16 +1,16 @@
 import * as Effect from "effect/Effect"
 import type * as Exit from "effect/Exit"
 import { dual } from "effect/Function"
-import { spaceOf } from "../guard/Space.js"
-import { toCount } from "../internal/options.js"
-import type { AnySchema, Key, Requirements, Result, Returnable, TransactionChoice } from "../Options.js"
+import { namespaceOf } from "../guard/Namespace.js"
+import { toCount } from "../core/options.js"
+import type { AnySchema, Key, Requirements, Result, Returnable, TransactionChoice } from "../guard/Options.js"
 import { type AnyGuarded, type AnyHandler, type AnyOptions, guardMessages } from "./guardMessages.js"
 import type { Guarded, Lookup, MessageFailure, MessageGuard, MessageOptions } from "./MessageOptions.js"
 
 export type { Guarded }
 
 const guardQueue = (handler: AnyHandler, options: AnyOptions & { readonly subscriber: string | null }): AnyGuarded =>
-  guardMessages(spaceOf("queue", options.subscriber, "subscriber"), handler, options)
+  guardMessages(namespaceOf("queue", options.subscriber, "subscriber"), handler, options)
 
 /**
  * Guards a queue consumer by each message's `id` and `source`. Ack when it succeeds. Take the id from the producer: a

@@ -1,8 +1,8 @@
 import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
-import { InFlight, type InvalidKey } from "../Errors.js"
-import { type AnyPolicy, checkPolicy, requestFor } from "../guard/Call.js"
-import type { Space } from "../guard/Space.js"
+import { InFlight, type InvalidKey } from "../core/Errors.js"
+import { type AnyPolicy, checkPolicy, inputFor } from "../guard/Call.js"
+import type { Namespace } from "../guard/Namespace.js"
 import { enter, protocol } from "../Idempotency.js"
 import type { Guarded } from "./MessageOptions.js"
 
@@ -21,11 +21,11 @@ type Fields = { readonly id?: unknown; readonly source?: unknown } | null | unde
 
 /** How a tier gets from a message to its stored key. */
 export const keyReader = (
-  space: Space,
+  namespace: Namespace,
   options: AnyOptions
 ): ((message: unknown) => string | undefined | InvalidKey) => {
   const { key = (message) => (message as Fields)?.id, source = (message) => (message as Fields)?.source } = options
-  return (message) => space.keyFrom(source?.(message), key(message))
+  return (message) => namespace.keyFrom(source?.(message), key(message))
 }
 
 /** The bare guard takes values where a tier takes functions, which makes this an easy slip. */
@@ -42,15 +42,15 @@ export const orThrow = (key: string | undefined | InvalidKey): string | undefine
 }
 
 /** Puts a handler behind the guard. Bad options throw here, at start-up, rather than at the first message. */
-export const guardMessages = (space: Space, handler: AnyHandler, options: AnyOptions): AnyGuarded => {
+export const guardMessages = (namespace: Namespace, handler: AnyHandler, options: AnyOptions): AnyGuarded => {
   checkPolicy(options)
   const { fingerprint, unsafeDropInFlight } = options
   checkFunctions({ key: options.key, source: options.source, fingerprint })
   const policy = unsafeDropInFlight === true ? { ...options, wait: Duration.zero } : options
-  const readKey = keyReader(space, options)
+  const readKey = keyReader(namespace, options)
   const guarded: AnyHandler = (message) =>
     enter(
-      () => requestFor(space, policy, readKey(message), fingerprint?.(message)),
+      () => inputFor(namespace, policy, readKey(message), fingerprint?.(message)),
       (call) => {
         const run = protocol(
           call,

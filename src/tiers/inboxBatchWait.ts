@@ -1,9 +1,9 @@
 import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
-import { InFlight } from "../Errors.js"
+import { InFlight } from "../core/Errors.js"
 import type { Call } from "../guard/Call.js"
-import { begin, type Wanted } from "../storage/TransactionHold.js"
+import { begin, type Wanted } from "../engine/TransactionLease.js"
 
 /** A message of a batch that is in flight elsewhere until it has an Exit. */
 export interface Straggler extends Wanted {

@@ -4,7 +4,7 @@ import { Storage } from "effect-idempotency"
 import * as MemoryStorage from "effect-idempotency/memory"
 import { readFileSync } from "node:fs"
 import { expect, it } from "vitest"
-import { inMemory, start } from "../tiers/http/harness.js"
+import { inMemory, start } from "../http/harness.js"
 
 // Requests, the records that version 1 wrote for them, and its replays. Never change it: add a sample instead.
 const sample = JSON.parse(readFileSync(new URL("samples/http-v1.json", import.meta.url), "utf8"))

@@ -3,7 +3,7 @@ import { Arbitrary, Effect, Either, FastCheck, Layer, ManagedRuntime, Schema } f
 import { withIdempotency } from "effect-idempotency"
 import * as MemoryStorage from "effect-idempotency/memory"
 import { afterAll } from "vitest"
-import { parseOutcome } from "../../src/storage/outcome.js"
+import { parseOutcome } from "../../src/core/outcome.js"
 import { forAll, textOf } from "../support/properties.js"
 import { collectLogs } from "../support/scenario.js"
 

@@ -21,7 +21,7 @@ import { transformSync } from "esbuild"
 import { isDeepStrictEqual } from "node:util"
 import { runInNewContext, runInThisContext } from "node:vm"
 import ts from "typescript"
-import { digestOf } from "../../src/guard/fingerprint.js"
+import { digestOf } from "../../src/core/fingerprint.js"
 import { forAll } from "../support/properties.js"
 
 const digest = (value: unknown) => digestOf([value])

@@ -1,8 +1,8 @@
 import * as Effect from "effect/Effect"
-import { digestKey, escapePart, fitKey } from "../../guard/key.js"
+import { digestKey, escapePart, fitKey } from "../../core/key.js"
 import { forget, type Service, Storage } from "../../Storage.js"
-import { claimKey } from "../../storage/ClaimHold.js"
-import type { Claimant, Hold } from "../../storage/Hold.js"
+import { claimKey } from "../../engine/ClaimLease.js"
+import type { Claimant, Hold } from "../../engine/Leases.js"
 import type { Handling, Turn } from "./handling.js"
 import type { Delivery, Redelivery } from "./types.js"
 
@@ -98,14 +98,14 @@ export class Losses {
   }
 
   *#keysOf({ identity }: Redelivery): Generator<string> {
-    const { from, space } = this.#handling
-    const stem = `idempotency:lost:${escapePart(space.name)}:${digestKey(JSON.stringify([from, identity]))}`
+    const { from, namespace } = this.#handling
+    const stem = `idempotency:lost:${escapePart(namespace.name)}:${digestKey(JSON.stringify([from, identity]))}`
     for (let count = 0; count <= maxLostDeliveries; count++) yield fitKey(`${stem}:${count}`)
   }
 
   #claimant(key: string, restore: Claimant["restore"]): Claimant {
     const limits = { ...this.#storage.holds.defaults, claimTtl: markTtl, retention: markTtl, maxRun: Infinity }
-    return { key, fingerprint: undefined, limits, metrics: this.#handling.space.metrics, outer: undefined, restore }
+    return { key, fingerprint: undefined, limits, metrics: this.#handling.namespace.metrics, outer: undefined, restore }
   }
 
   // A mark that this process holds is an equal message's. One that cannot be forgotten expires.

@@ -7,10 +7,10 @@ import * as Runtime from "effect/Runtime"
 import * as RuntimeFlags from "effect/RuntimeFlags"
 import * as Stream from "effect/Stream"
 import * as Tracer from "effect/Tracer"
-import { escapePart } from "../../guard/key.js"
-import { withoutTransaction } from "../../internal/sqlContext.js"
+import { escapePart } from "../../core/key.js"
+import { withoutTransaction } from "../../compat/sqlContext.js"
 import { list, Storage } from "../../Storage.js"
-import { defaultLimits, readLimits } from "../../storage/limits.js"
+import { defaultLimits, readLimits } from "../../core/limits.js"
 import type { AnyHandler } from "../../tiers/guardMessages.js"
 import { BrokerError, textOf } from "./BrokerError.js"
 import { type Handling, makeHandling, type SignalOf } from "./handling.js"
@@ -68,7 +68,7 @@ export const makeConsumer = <M, R, Inbox extends boolean>(
   })
 
   const inspect: Consumer<M, R, Inbox>["inspect"] = (id) => {
-    const prefix = (handling.space.key("-") as string).slice(0, -1)
+    const prefix = (handling.namespace.key("-") as string).slice(0, -1)
     const wanted = [id, adapter.idWithin?.(id) ?? id].map(escapePart)
     // An id that the broker made is stored as `<id>@<timestamp>`.
     const matches = (part: string): boolean =>

@@ -7,10 +7,10 @@ import * as Option from "effect/Option"
 import * as Schema from "effect/Schema"
 import * as Tracer from "effect/Tracer"
 import { codecOf } from "../../guard/codec.js"
-import { spaceOf, type Space } from "../../guard/Space.js"
-import { toCount, toMillis } from "../../internal/options.js"
+import { namespaceOf, type Namespace } from "../../guard/Namespace.js"
+import { toCount, toMillis } from "../../core/options.js"
 import { inspect } from "../../Storage.js"
-import { transaction } from "../../storage/Transactions.js"
+import { transaction } from "../../sql/Transactions.js"
 import { type AnyHandler, guardMessages, keyReader } from "../../tiers/guardMessages.js"
 import { type AnyMessage, decoder } from "./decode.js"
 import { judge, oneLine, reasonOf } from "./judge.js"
@@ -35,7 +35,7 @@ export type SignalOf = (error: unknown) => Signal | undefined
 export interface Handling {
   readonly from: string
   readonly concurrency: number
-  readonly space: Space
+  readonly namespace: Namespace
   readonly keyOf: (message: unknown) => string | undefined
   /** With a `doom`, the message is dead-lettered for that reason where its handler would have run. */
   readonly turn: (
@@ -77,13 +77,13 @@ export const makeHandling = (
   // Either slip would quietly leave the handler's writes outside the marker's transaction.
   if (inbox !== undefined && typeof inbox !== "boolean") throw new TypeError("inbox must be true or false")
   if ("transaction" in options) throw new TypeError("A consumer takes inbox: true in place of transaction")
-  const space = spaceOf(inbox === true ? "inbox" : "queue", subscriber, "subscriber")
+  const namespace = namespaceOf(inbox === true ? "inbox" : "queue", subscriber, "subscriber")
   const decode = decoder(options)
   const failure = codecOf("failure", options.failure)
   const usualAttempts = toCount("attempts", options.attempts ?? 15)
   const minBackoff = toMillis("minBackoff", options.minBackoff ?? "1 second")
   const maxBackoff = toMillis("maxBackoff", options.maxBackoff ?? Duration.millis(Math.max(minBackoff, 60_000)))
-  const counter = Metric.tagged(Metric.tagged(deadLetters, "tier", space.tier), "name", space.name)
+  const counter = Metric.tagged(Metric.tagged(deadLetters, "tier", namespace.tier), "name", namespace.name)
 
   const started = new WeakSet<object>()
   const policy = {
@@ -98,10 +98,10 @@ export const makeHandling = (
     grace: Duration.zero,
     unsafeDropInFlight: false
   }
-  const guarded = guardMessages(space, (message) => (started.add(message as object), handler(message)), policy)
-  const readKey = keyReader(space, policy)
+  const guarded = guardMessages(namespace, (message) => (started.add(message as object), handler(message)), policy)
+  const readKey = keyReader(namespace, policy)
   const unfinished = new Error("The message is neither processed nor in flight")
-  const guardAlone = guardMessages(space, () => Effect.die(unfinished), policy)
+  const guardAlone = guardMessages(namespace, () => Effect.die(unfinished), policy)
 
   const annotate = (log: Effect.Effect<void>, id?: string): Effect.Effect<void> =>
     Effect.annotateLogs(log, id === undefined ? { subscriber, from } : { subscriber, from, id: id.slice(0, 1024) })
@@ -174,5 +174,5 @@ export const makeHandling = (
   }
 
   const concurrency = toCount("concurrency", options.concurrency ?? 8)
-  return { from, concurrency, space, keyOf: guarded.keyOf, turn, deadLetter, annotate }
+  return { from, concurrency, namespace, keyOf: guarded.keyOf, turn, deadLetter, annotate }
 }

@@ -1,7 +1,7 @@
 import * as Cause from "effect/Cause"
 import * as Duration from "effect/Duration"
 import * as Option from "effect/Option"
-import { isIdempotencyError } from "../../Errors.js"
+import { isIdempotencyError } from "../../core/Errors.js"
 import { type Codec, finalError } from "../../guard/codec.js"
 
 /** What a failed call of the guard means for its message. */

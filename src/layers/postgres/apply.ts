@@ -1,4 +1,4 @@
-import { type Claim, maxReplyBytes, type Operation, Reply } from "../../storage/Backend.js"
+import { type Claim, maxReplyBytes, type Operation, Reply } from "../../core/Backend.js"
 
 type Cell = string | number | null
 

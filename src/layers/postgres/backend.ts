@@ -7,12 +7,12 @@ import {
   Reply,
   type State,
   type StoredRecord
-} from "../../storage/Backend.js"
-import { failed } from "../../storage/failure.js"
+} from "../../core/Backend.js"
+import { failed } from "../../core/failure.js"
 import { columnsOf, toReplies, withinReplyLimit } from "./apply.js"
 import { isBadOperation, isContention, isSerializationFailure } from "./errors.js"
 import { arrayLiteral } from "./literal.js"
-import type { Table } from "./migrate.js"
+import type { Table } from "../../sql/migrate.js"
 import type { Query, Row } from "./query.js"
 import { isLive, lockOf } from "./schema.js"
 

@@ -6,10 +6,10 @@ import * as Exit from "effect/Exit"
 import * as Layer from "effect/Layer"
 import * as Scope from "effect/Scope"
 import { Socket } from "node:net"
-import { describe } from "../../storage/failure.js"
+import { describe } from "../../core/failure.js"
 import { dropWhenSilent } from "../silence.js"
 import { batchesUnderWay } from "./backend.js"
-import type { Table } from "./migrate.js"
+import type { Table } from "../../sql/migrate.js"
 import { type Query, queryOn, runOn } from "./query.js"
 
 interface Lease {

@@ -2,7 +2,7 @@ import type { SqlClient } from "@effect/sql/SqlClient"
 import type { Connection } from "@effect/sql/SqlConnection"
 import type { SqlError } from "@effect/sql/SqlError"
 import * as Effect from "effect/Effect"
-import { hangUpIfReadOnly } from "../../internal/postgres/hangUp.js"
+import { hangUpIfReadOnly } from "../../compat/hangUp.js"
 
 export type Row = ReadonlyArray<string | null>
 

@@ -1,4 +1,4 @@
-import type { Migrations, Table } from "./migrate.js"
+import type { Migrations, Table } from "../../sql/migrate.js"
 
 /** Whether the row `r` still counts at `at`. */
 export const isLive = (at: string): string => `coalesce(r.lapses_at, r.expires_at, 'infinity') > ${at}`

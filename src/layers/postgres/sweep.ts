@@ -1,6 +1,6 @@
 import type { SqlError } from "@effect/sql/SqlError"
 import * as Effect from "effect/Effect"
-import type { Table } from "./migrate.js"
+import type { Table } from "../../sql/migrate.js"
 import type { Query } from "./query.js"
 
 const batchSize = 2000

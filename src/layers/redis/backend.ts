@@ -1,9 +1,9 @@
 import calculateSlot from "cluster-key-slot"
 import type * as Effect from "effect/Effect"
 import type { Cluster, Redis } from "ioredis"
-import { type Backend, maxReplyBytes, type Operation, Reply, type StoredRecord } from "../../storage/Backend.js"
-import { failed } from "../../storage/failure.js"
-import { Promised } from "../../storage/Promised.js"
+import { type Backend, maxReplyBytes, type Operation, Reply, type StoredRecord } from "../../core/Backend.js"
+import { failed } from "../../core/failure.js"
+import { Promised } from "../../compat/Promised.js"
 import { type TimedRecord, toArguments, toReplies, toStored } from "./record.js"
 import * as scripts from "./scripts.js"
 

@@ -1,5 +1,5 @@
 import type { Redis } from "ioredis"
-import { describe } from "../../storage/failure.js"
+import { describe } from "../../core/failure.js"
 import type { Client } from "./backend.js"
 import * as scripts from "./scripts.js"
 

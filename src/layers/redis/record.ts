@@ -1,5 +1,5 @@
-import { type Operation, Reply, type StoredRecord } from "../../storage/Backend.js"
-import { failed } from "../../storage/failure.js"
+import { type Operation, Reply, type StoredRecord } from "../../core/Backend.js"
+import { failed } from "../../core/failure.js"
 
 // A record is one string: "1|c|<since>|<owner>|<fingerprint>|<holder>" or "1|p|<since>|<owner>|<fingerprint>|<outcome>".
 // The script writes the head, from the server's clock, and never looks past the owner.

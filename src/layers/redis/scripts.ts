@@ -1,5 +1,5 @@
 import { hash } from "node:crypto"
-import { maxReplyBytes } from "../../storage/Backend.js"
+import { maxReplyBytes } from "../../core/Backend.js"
 
 /** Lua source and the SHA-1 that Redis caches it under. */
 export interface Script {

@@ -1,4 +1,4 @@
-import type { Table } from "../../layers/postgres/migrate.js"
+import type { Table } from "../../sql/migrate.js"
 import { pack } from "../row.js"
 import { keyOrder, type Lane } from "../table.js"
 import { bigints, interval, textLiteral } from "./database.js"

@@ -4,7 +4,7 @@ import { SqlError } from "@effect/sql/SqlError"
 import * as Effect from "effect/Effect"
 import * as Fiber from "effect/Fiber"
 import * as Schedule from "effect/Schedule"
-import { hangUp, hangUpIfReadOnly, isReadOnly } from "../../internal/postgres/hangUp.js"
+import { hangUp, hangUpIfReadOnly, isReadOnly } from "../../compat/hangUp.js"
 import { inRelay } from "../table.js"
 
 /**

@@ -1,4 +1,4 @@
-import { type DurationInput, toCount, toMillis } from "../../internal/options.js"
+import { type DurationInput, toCount, toMillis } from "../../core/options.js"
 
 /** The options of `Outbox.layerRelay`. */
 export interface RelayOptions {

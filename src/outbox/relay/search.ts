@@ -1,5 +1,5 @@
 import * as Iterable from "effect/Iterable"
-import type { Table } from "../../layers/postgres/migrate.js"
+import type { Table } from "../../sql/migrate.js"
 import { type Claimed, keyFrom, type KeyPlaces, places, type Target } from "./claim.js"
 import type { Results } from "./settle.js"
 

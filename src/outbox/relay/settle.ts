@@ -1,4 +1,4 @@
-import type { Table } from "../../layers/postgres/migrate.js"
+import type { Table } from "../../sql/migrate.js"
 import type { Unavailable, Unsendable } from "../Publisher.js"
 import type { Row } from "../row.js"
 import { interval, seqIn, textLiteral } from "./database.js"

@@ -1,7 +1,7 @@
 import * as Effect from "effect/Effect"
 import { randomUUID } from "node:crypto"
 import { inspect, isDeepStrictEqual } from "node:util"
-import type { Backend, Claim, Confirm, Operation, Release, Reply, StoredRecord } from "../../storage/Backend.js"
+import type { Backend, Claim, Confirm, Operation, Release, Reply, StoredRecord } from "../../core/Backend.js"
 
 export type Step<A = void> = Effect.Effect<A, unknown>
 

@@ -1,6 +1,6 @@
 import * as Arr from "effect/Array"
 import * as Effect from "effect/Effect"
-import type { StoredRecord } from "../../storage/Backend.js"
+import type { StoredRecord } from "../../core/Backend.js"
 import { brief, has, holds, hour, lapse, type Rules, same } from "./Probe.js"
 
 const lasts = (record: StoredRecord | undefined, millis: number): void => {

@@ -1,6 +1,6 @@
 import type * as Exit from "effect/Exit"
-import type { NextStep } from "../../Errors.js"
-import type { Operation, Reply } from "../../storage/Backend.js"
+import type { NextStep } from "../../core/Errors.js"
+import type { Operation, Reply } from "../../core/Backend.js"
 import type { StorageFault } from "../faults.js"
 
 /** What a worker can be seen to do or suffer. `attempt` numbers the deliveries of a run, from 1. */

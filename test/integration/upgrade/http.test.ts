@@ -7,7 +7,7 @@ import { afterAll, beforeAll, describe, expect, it } from "vitest"
 import { startPostgres, startRedis } from "../../../scripts/servers/index.js"
 import { fromRelease } from "../../support/release.js"
 import { unique } from "../../support/storages.js"
-import { created, Declined, forms, start, User } from "../../tiers/http/harness.js"
+import { created, Declined, forms, start, User } from "../../http/harness.js"
 import { largeBodies } from "../http/largeBodies.js"
 
 const release = {

@@ -1,0 +1,87 @@
+import type { Confirm, Release } from "../core/Backend.js"
+import { Alarm, type Background } from "./Background.js"
+import { type Answer, type Batcher, Priority } from "./Batcher.js"
+import { failed, layerClosed } from "../core/failure.js"
+
+interface Retry {
+  readonly operation: Confirm | Release
+  readonly giveUpAt: number
+  readonly onDone: (reply: Answer) => void
+  pause: number
+  dueAt: number
+}
+
+const firstPause = 20
+const longestPause = 1000
+
+/** Sends confirms and releases again, with a growing pause, until storage answers. */
+export class Retries {
+  readonly #retries = new Set<Retry>()
+  readonly #alarm: Alarm
+  readonly #background: Background
+  readonly #batcher: Batcher
+  #closed = false
+
+  constructor(background: Background, batcher: Batcher) {
+    this.#background = background
+    this.#batcher = batcher
+    this.#alarm = new Alarm(background, (now) => {
+      let next = Infinity
+      for (const retry of this.#retries) {
+        // Sending a little early lets neighbours share a ring and a batch.
+        if (retry.dueAt <= now + retry.pause / 2) this.#send(retry)
+        next = Math.min(next, retry.dueAt)
+      }
+      return next
+    })
+  }
+
+  get size(): number {
+    return this.#retries.size
+  }
+
+  /** Sends now. `onDone` gets storage's answer, or the last failure once `patience` has run out. */
+  add(operation: Confirm | Release, patience: number, onDone: (reply: Answer) => void): void {
+    const now = this.#background.now()
+    const retry = { operation, giveUpAt: now + patience, onDone, pause: firstPause, dueAt: now }
+    this.#retries.add(retry)
+    this.#send(retry)
+  }
+
+  /** Skips the pauses that are under way. */
+  hurry(): void {
+    for (const retry of this.#retries) if (retry.dueAt < Infinity) this.#send(retry)
+  }
+
+  close(): void {
+    this.#closed = true
+    for (const retry of this.#retries) retry.onDone(failed(layerClosed))
+    this.#retries.clear()
+    this.#alarm.cancel()
+  }
+
+  #send(retry: Retry): void {
+    retry.dueAt = Infinity
+    const { operation } = retry
+    const priority = operation._tag === "Confirm" ? Priority.confirm : Priority.upkeep
+    const reply = this.#batcher.send(operation.key, operation, priority)
+    if (reply._tag !== "Request") return this.#onReply(retry, reply)
+    reply.onLate = (answer) => {
+      if (answer._tag === "Accepted" || answer._tag === "Taken") this.#onReply(retry, answer)
+    }
+    reply.listen((answer) => this.#onReply(retry, answer))
+  }
+
+  #onReply(retry: Retry, reply: Answer): void {
+    if (!this.#retries.has(retry)) return
+    const now = this.#background.now()
+    if (reply._tag === "Failed" && now < retry.giveUpAt && !this.#closed) {
+      retry.dueAt = now + retry.pause
+      retry.pause = Math.min(retry.pause * 2, longestPause)
+      this.#alarm.set(retry.dueAt, now)
+    } else {
+      this.#retries.delete(retry)
+      retry.onDone(reply)
+    }
+  }
+}

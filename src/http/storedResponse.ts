@@ -1,0 +1,110 @@
+import * as HttpServerResponse from "@effect/platform/HttpServerResponse"
+import { identity } from "effect/Function"
+import * as Schema from "effect/Schema"
+import { isUtf8 } from "node:buffer"
+import { rememberLast } from "../core/rememberLast.js"
+import type { Entry } from "../Storage.js"
+
+/** A body as it is stored: as text where that loses nothing. With neither field there is no body. */
+export interface StoredBody {
+  readonly text?: string | undefined
+  readonly base64?: string | undefined
+}
+
+/** Which credentials a request had, and one digest of their values. */
+export interface StoredCredentials {
+  readonly names: ReadonlyArray<string>
+  readonly digest: string
+}
+
+/** A response as it is stored. Later versions must read what this one wrote. */
+export interface StoredResponse extends StoredBody {
+  readonly status: number
+  readonly statusText?: string | undefined
+  readonly headers: Readonly<Record<string, string>>
+  /** The id of the record that holds a streamed body, once it has ended. */
+  readonly streamed?: string | undefined
+  /** The body was not kept. */
+  readonly dropped?: true | undefined
+  /** What a retry must show to get this response. */
+  readonly credentials?: StoredCredentials | undefined
+}
+
+const bodyFields = { text: Schema.optional(Schema.String), base64: Schema.optional(Schema.String) }
+
+export const StoredBody: Schema.Schema<StoredBody> = Schema.Struct(bodyFields)
+
+export const StoredResponse: Schema.Schema<StoredResponse> = Schema.Struct({
+  status: Schema.Number,
+  statusText: Schema.optional(Schema.String),
+  headers: Schema.Record({ key: Schema.String, value: Schema.String }),
+  ...bodyFields,
+  streamed: Schema.optional(Schema.String),
+  dropped: Schema.optional(Schema.Literal(true)),
+  credentials: Schema.optional(Schema.Struct({ names: Schema.Array(Schema.String), digest: Schema.String }))
+})
+
+const isStoredResponse = Schema.is(StoredResponse)
+
+/** The response that a record holds, if it holds one. */
+export const responseIn = (entry: Entry | undefined): StoredResponse | undefined => {
+  const value = entry?.outcome !== undefined && "value" in entry.outcome ? entry.outcome.value : undefined
+  return isStoredResponse(value) ? value : undefined
+}
+
+// Cookies, and what belongs to one connection (RFC 9110, 7.6.1). The length follows from the body.
+const notKept = new Set([
+  "set-cookie",
+  "connection",
+  "keep-alive",
+  "proxy-authenticate",
+  "proxy-authorization",
+  "proxy-connection",
+  "te",
+  "trailer",
+  "transfer-encoding",
+  "upgrade",
+  "content-length"
+])
+
+// JSON spends six bytes on each of these, where base64 spends less than two.
+// oxlint-disable-next-line no-control-regex
+const controls = /[\0-\x08\x0e-\x1f]/
+
+export const storeBody = (bytes: Uint8Array): StoredBody => {
+  const buffer = Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length)
+  const text = isUtf8(buffer) ? buffer.toString() : undefined
+  return text === undefined || controls.test(text) ? { base64: buffer.toString("base64") } : { text }
+}
+
+export const store = (
+  response: HttpServerResponse.HttpServerResponse,
+  rest: Omit<StoredResponse, "status" | "statusText" | "headers">
+): StoredResponse => {
+  const { status, statusText } = response
+  const perConnection = response.headers["connection"]?.split(",").map((name) => name.trim().toLowerCase())
+  const headers: Record<string, string> = {}
+  for (const given in response.headers) {
+    const name = given.toLowerCase()
+    if (!notKept.has(name) && !perConnection?.includes(name)) headers[name] = String(response.headers[given])
+  }
+  return statusText === undefined ? { status, headers, ...rest } : { status, statusText, headers, ...rest }
+}
+
+// In a burst of retries, the sockets all send from one buffer.
+const fromText = rememberLast((text) => Buffer.from(text), identity)
+const fromBase64 = rememberLast((text) => Buffer.from(text, "base64"), identity)
+
+export const restore = (
+  stored: StoredResponse,
+  { base64, text }: StoredBody
+): HttpServerResponse.HttpServerResponse => {
+  const headers = { ...stored.headers, "idempotent-replayed": "true" }
+  const options = { status: stored.status, statusText: stored.statusText, headers }
+  const bytes = text !== undefined ? fromText(text) : base64 !== undefined ? fromBase64(base64) : undefined
+  if (bytes === undefined) return HttpServerResponse.empty(options)
+  // `uint8Array` would make a type up.
+  return "content-type" in headers
+    ? HttpServerResponse.uint8Array(bytes, options)
+    : HttpServerResponse.raw(bytes, { ...options, contentLength: bytes.length })
+}
