@@ -1,4 +1,3 @@
-import * as Effect from "effect/Effect"
 import { StorageError } from "./Errors.js"
 import type { Failed } from "./Backend.js"
 
@@ -16,15 +15,3 @@ export const describe = (cause: unknown, depth: number = 0): string => {
 
 export const storageError = (operation: StorageError["operation"], key: string, cause: unknown): StorageError =>
   new StorageError({ key, operation, detail: describe(cause) })
-
-/** A Layer's first contact with its server, which must answer in time. */
-export const startWithin = <A, R>(
-  start: Effect.Effect<A, unknown, R>,
-  timeout: number
-): Effect.Effect<A, StorageError, R> =>
-  start.pipe(
-    Effect.interruptible,
-    Effect.disconnect,
-    Effect.timeoutFail({ duration: timeout, onTimeout: () => `no answer within ${timeout} ms` }),
-    Effect.mapError((cause) => storageError("start", "", cause))
-  )

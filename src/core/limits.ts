@@ -57,3 +57,7 @@ export const readLimits = (options: LimitOptions, base: Limits): Limits => ({
   maxResultBytes:
     options.maxResultBytes === undefined ? base.maxResultBytes : toCount("maxResultBytes", options.maxResultBytes)
 })
+
+/** A Layer's `timeout`, in milliseconds. */
+export const timeoutOf = (options: { readonly timeout?: DurationInput | undefined }): number =>
+  toMillis("timeout", options.timeout ?? "5 seconds")

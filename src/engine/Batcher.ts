@@ -15,8 +15,8 @@ export const Priority = { upkeep: 0, confirm: 1, claim: 2 } as const
 type Priority = (typeof Priority)[keyof typeof Priority]
 
 /** An operation on its way to storage. */
-export class Request extends Pending<Answer> {
-  readonly _tag = "Request"
+export class Dispatch extends Pending<Answer> {
+  readonly _tag = "Dispatch"
   /** Unset while it is only queued: then it cannot have taken effect. */
   sentAt: number | undefined = undefined
   readonly priority: Priority
@@ -35,9 +35,9 @@ export class Request extends Pending<Answer> {
 
 interface Lane {
   /** One for each priority. */
-  readonly lines: ReadonlyArray<Line<Answer, Request>>
+  readonly lines: ReadonlyArray<Line<Answer, Dispatch>>
   /** Not a Set: V8 chains a churning Set's old tables, which carries every finished call into the old heap. */
-  underWay: Array<ReadonlyArray<Request>>
+  underWay: Array<ReadonlyArray<Dispatch>>
   /** How many claims a batch may hold. It is low while claims are answered with large results. */
   maxClaims: number
   /** The length of the outcomes that have joined the line since it was last empty. */
@@ -67,7 +67,7 @@ export class Batcher {
   readonly #lanes = new Map<string, Lane>()
   readonly #onlyLane: Lane | undefined
   readonly #lockedAlarm: Alarm
-  #locked: Array<Request> = []
+  #locked: Array<Dispatch> = []
   #gathering = false
   /** Stands for the time of each operation in this tick: reading the clock is a fair share of a call. */
   #gatheringSince = 0
@@ -82,37 +82,37 @@ export class Batcher {
     this.#laneOf = backend.batching?.lane
     this.#onlyLane = this.#laneOf === undefined ? this.#newLane("") : undefined
     this.#lockedAlarm = new Alarm(background, (now) => {
-      for (const request of this.#locked.splice(0)) this.#enqueue(this.#lane(request.operation.key), request, now)
+      for (const dispatch of this.#locked.splice(0)) this.#enqueue(this.#lane(dispatch.operation.key), dispatch, now)
       return Infinity
     })
     deadlines.onCheck = () => this.#dropAbandoned()
   }
 
   /**
-   * The reply, if storage gave it on the spot; else the request to listen to. Behind a backlog of results, a confirm
+   * The reply, if storage gave it on the spot; else the dispatch to listen to. Behind a backlog of results, a confirm
    * that is given as a function is made only when it leaves, so that the backlog holds no second copy of each.
    */
-  send(key: string, operation: Operation | (() => Operation), priority: Priority): Answer | Request {
+  send(key: string, operation: Operation | (() => Operation), priority: Priority): Answer | Dispatch {
     if (this.#closed) return failed(layerClosed)
     const lane = this.#lane(key)
     if (this.#gathering || lane.underWay.length > 0) {
       const now = this.#gathering ? this.#gatheringSince : this.#background.now()
-      const request = new Request(operation, priority, now)
+      const dispatch = new Dispatch(operation, priority, now)
       if (priority === Priority.confirm) {
         if (lane.lines[priority]!.length === 0) lane.queuedText = 0
-        if (lane.queuedText < maxQueuedText) lane.queuedText += (request.operation as Confirm).outcome.length
+        if (lane.queuedText < maxQueuedText) lane.queuedText += (dispatch.operation as Confirm).outcome.length
       }
-      return this.#enqueue(lane, request, now)
+      return this.#enqueue(lane, dispatch, now)
     }
     const made = typeof operation === "function" ? operation() : operation
     const replies = this.#execute([made])
     const reply = answered(replies) ? replies[0] : undefined
     if (reply !== undefined && reply._tag !== "Locked" && reply._tag !== "Postponed") return reply
-    const request = new Request(made, priority, this.#background.now())
-    request.sentAt = request.askedAt
-    this.#deadlines.watch(request, request.askedAt)
-    this.#follow(lane, [request], replies)
-    return request
+    const dispatch = new Dispatch(made, priority, this.#background.now())
+    dispatch.sentAt = dispatch.askedAt
+    this.#deadlines.watch(dispatch, dispatch.askedAt)
+    this.#follow(lane, [dispatch], replies)
+    return dispatch
   }
 
   close(): void {
@@ -127,16 +127,16 @@ export class Batcher {
   }
 
   #newLane(name: string): Lane {
-    const lines = Object.keys(Priority).map(() => new Line<Answer, Request>(this.#deadlines))
+    const lines = Object.keys(Priority).map(() => new Line<Answer, Dispatch>(this.#deadlines))
     const lane = { lines, underWay: [], maxClaims: this.#size, queuedText: 0 }
     this.#lanes.set(name, lane)
     return lane
   }
 
-  #enqueue(lane: Lane, request: Request, now: number): Request {
-    lane.lines[request.priority]!.join(request, now)
+  #enqueue(lane: Lane, dispatch: Dispatch, now: number): Dispatch {
+    lane.lines[dispatch.priority]!.join(dispatch, now)
     this.#gather(now)
-    return request
+    return dispatch
   }
 
   // A tick, not a timer: it comes as soon as the fibers that are ready to run have had their turn.
@@ -153,7 +153,7 @@ export class Batcher {
       const size = Math.min(this.#size, Math.max(preferredSize, Math.ceil(queued(lane) / this.concurrency)))
       while (queued(lane) > 0 && lane.underWay.length < this.concurrency) {
         const batch = takeBatch(lane, size, this.#background.now())
-        if (batch.length > 0) this.#follow(lane, batch, this.#execute(batch.map((request) => request.operation)))
+        if (batch.length > 0) this.#follow(lane, batch, this.#execute(batch.map((dispatch) => dispatch.operation)))
       }
     }
   }
@@ -166,7 +166,7 @@ export class Batcher {
     }
   }
 
-  #follow(lane: Lane, batch: ReadonlyArray<Request>, replies: ReturnType<Backend["execute"]>): void {
+  #follow(lane: Lane, batch: ReadonlyArray<Dispatch>, replies: ReturnType<Backend["execute"]>): void {
     lane.underWay.push(batch)
     const onExit = (exit: Exit.Exit<ReadonlyArray<Reply>, unknown>): void => this.#deliver(lane, batch, exit)
     if (answered(replies)) onExit(Exit.succeed(replies))
@@ -178,7 +178,7 @@ export class Batcher {
     } else this.#background.fork(replies).addObserver(onExit)
   }
 
-  #deliver(lane: Lane, batch: ReadonlyArray<Request>, exit: Exit.Exit<ReadonlyArray<Reply>, unknown>): void {
+  #deliver(lane: Lane, batch: ReadonlyArray<Dispatch>, exit: Exit.Exit<ReadonlyArray<Reply>, unknown>): void {
     const now = this.#background.now()
     lane.underWay = lane.underWay.filter((other) => other !== batch)
     // The callers are about to send their next operations, which should leave together.
@@ -189,7 +189,7 @@ export class Batcher {
     let results = 0
     let resultText = 0
     for (let index = 0; index < batch.length; index++) {
-      const request = batch[index]!
+      const dispatch = batch[index]!
       const reply = replies?.[index] ?? failed(cause)
       isHeard ||= reply._tag !== "Failed"
       if (reply._tag === "Processed") {
@@ -197,16 +197,16 @@ export class Batcher {
         resultText += reply.outcome.length
       }
       if (reply._tag === "Postponed") {
-        if (request.answer !== undefined) continue
-        this.#deadlines.unwatch(request)
-        this.#enqueue(lane, request, now)
-      } else if (reply._tag === "Locked" && request.operation._tag !== "Claim" && request.answer === undefined) {
+        if (dispatch.answer !== undefined) continue
+        this.#deadlines.unwatch(dispatch)
+        this.#enqueue(lane, dispatch, now)
+      } else if (reply._tag === "Locked" && dispatch.operation._tag !== "Claim" && dispatch.answer === undefined) {
         // To a claim, a lock means "in flight". A confirm or release has to get through.
-        this.#locked.push(request)
+        this.#locked.push(dispatch)
         this.#lockedAlarm.set(now + lockedPause, now)
       } else {
-        if (reply._tag !== "Failed" && request.operation._tag !== "Claim") this.settlements++
-        this.#deadlines.answer(request, reply, now)
+        if (reply._tag !== "Failed" && dispatch.operation._tag !== "Claim") this.settlements++
+        this.#deadlines.answer(dispatch, reply, now)
       }
     }
     if (isHeard) for (const line of lane.lines) line.heard(now)
@@ -217,25 +217,25 @@ export class Batcher {
   // A batch that nobody waits for any more gives up its place, so that one dead connection cannot stop the rest.
   #dropAbandoned(): void {
     for (const lane of this.#lanes.values()) {
-      lane.underWay = lane.underWay.filter((batch) => batch.some((request) => request.answer === undefined))
+      lane.underWay = lane.underWay.filter((batch) => batch.some((dispatch) => dispatch.answer === undefined))
       if (queued(lane) > 0) this.#gather(this.#background.now())
     }
   }
 }
 
-const takeBatch = (lane: Lane, size: number, now: number): Array<Request> => {
-  const batch: Array<Request> = []
+const takeBatch = (lane: Lane, size: number, now: number): Array<Dispatch> => {
+  const batch: Array<Dispatch> = []
   let outcomeText = 0
   for (let priority = 0; priority < lane.lines.length; priority++) {
     const line = lane.lines[priority]!
     const most = priority === Priority.claim ? Math.min(size, batch.length + lane.maxClaims) : size
     while (batch.length < most && outcomeText < maxOutcomeText) {
-      const request = line.take(now)
-      if (request === undefined) break
-      const { operation } = request
+      const dispatch = line.take(now)
+      if (dispatch === undefined) break
+      const { operation } = dispatch
       if (operation._tag === "Confirm") outcomeText += operation.outcome.length
-      request.sentAt = now
-      batch.push(request)
+      dispatch.sentAt = now
+      batch.push(dispatch)
     }
   }
   return batch

@@ -4,9 +4,9 @@ import type { Claim, Failed } from "../core/Backend.js"
 import { Priority } from "./Batcher.js"
 import { Pending } from "./Deadlines.js"
 import { failed } from "../core/failure.js"
-import type { Holds } from "./Engine.js"
+import type { Engine } from "./Engine.js"
 import { Line } from "./Line.js"
-import type { Reserved, Session } from "../sql/Transactions.js"
+import type { Reserved, Session } from "../core/Transactions.js"
 
 // A pool cannot take a request back, so this is the most that claims which gave up can leave in its queue.
 const maxRequests = 64
@@ -15,13 +15,13 @@ const maxRequests = 64
 export class Opening extends Pending<Session> {
   readonly ticket: number
   readonly claims: ReadonlyArray<Claim>
-  readonly undoable: boolean
+  readonly isUndoable: boolean
 
-  constructor(askedAt: number, ticket: number, claims: ReadonlyArray<Claim>, undoable: boolean) {
+  constructor(askedAt: number, ticket: number, claims: ReadonlyArray<Claim>, isUndoable: boolean) {
     super(askedAt)
     this.ticket = ticket
     this.claims = claims
-    this.undoable = undoable
+    this.isUndoable = isUndoable
   }
 }
 
@@ -32,7 +32,7 @@ export class Opening extends Pending<Session> {
 export class ConnectionQueue {
   /** How many of the pool's connections the guard's transactions hold. */
   open = 0
-  readonly #holds: Holds
+  readonly #engine: Engine
   readonly #reserve: Effect.Effect<Reserved, unknown>
   readonly #waiting: Line<Session, Opening>
   #tickets = 0
@@ -43,16 +43,16 @@ export class ConnectionQueue {
   #isProbing = false
 
   /** `probe` is any read, which shows whether the server answers. */
-  constructor(holds: Holds, reserve: Effect.Effect<Reserved, unknown>, probe: Claim) {
-    this.#holds = holds
+  constructor(engine: Engine, reserve: Effect.Effect<Reserved, unknown>, probe: Claim) {
+    this.#engine = engine
     this.#reserve = reserve
-    this.#waiting = new Line(holds.deadlines, "free connection in the pool")
+    this.#waiting = new Line(engine.deadlines, "free connection in the pool")
     this.#waiting.onQuiet = () => this.#probe(probe)
   }
 
   /** Opens a transaction when a connection is free. */
-  join(claims: ReadonlyArray<Claim>, undoable: boolean): Opening {
-    const opening = new Opening(this.#holds.background.now(), ++this.#tickets, claims, undoable)
+  join(claims: ReadonlyArray<Claim>, isUndoable: boolean): Opening {
+    const opening = new Opening(this.#engine.background.now(), ++this.#tickets, claims, isUndoable)
     this.#waiting.join(opening, opening.askedAt)
     this.#owed++
     this.#askPool()
@@ -62,12 +62,12 @@ export class ConnectionQueue {
   // Waiting behind slow handlers is not the store's silence, provided that the store answers.
   #probe(read: Claim): void {
     if (this.open === 0 || this.#isProbing) return
-    const request = this.#holds.batcher.send(read.key, read, Priority.upkeep)
-    if (request._tag !== "Request") return
+    const dispatch = this.#engine.batcher.send(read.key, read, Priority.upkeep)
+    if (dispatch._tag !== "Dispatch") return
     this.#isProbing = true
-    request.listen((reply) => {
+    dispatch.listen((reply) => {
       this.#isProbing = false
-      if (reply._tag !== "Failed") this.#waiting.heard(this.#holds.background.now())
+      if (reply._tag !== "Failed") this.#waiting.heard(this.#engine.background.now())
     })
   }
 
@@ -84,7 +84,7 @@ export class ConnectionQueue {
     this.#owed--
     this.#requests++
     const lastTicket = this.#tickets
-    this.#holds.background.fork(
+    this.#engine.background.fork(
       Effect.matchCauseEffect(this.#reserve, {
         onFailure: (cause) => Effect.sync(() => this.#refuse(cause, lastTicket)),
         onSuccess: (reserved) => this.#serve(reserved)
@@ -99,14 +99,14 @@ export class ConnectionQueue {
   }
 
   #serve(reserved: Reserved): Effect.Effect<void> {
-    const { background, deadlines } = this.#holds
+    const { background, deadlines } = this.#engine
     const now = background.now()
     this.#waiting.heard(now)
     const opening = this.#waiting.take(now)
     this.#settle()
     if (opening === undefined) return reserved.giveBack
     const heard = (): number => (opening.silentSince = deadlines.awake(background.now()))
-    return Effect.matchCause(reserved.begin(opening.claims, opening.undoable, heard), {
+    return Effect.matchCause(reserved.begin(opening.claims, opening.isUndoable, heard), {
       onFailure: (cause) => this.#answer(opening, failed(Cause.squash(cause))),
       onSuccess: (session) => this.#answer(opening, session)
     })
@@ -121,6 +121,6 @@ export class ConnectionQueue {
   }
 
   #answer(opening: Opening, answer: Session | Failed): void {
-    this.#holds.deadlines.answer(opening, answer, this.#holds.background.now())
+    this.#engine.deadlines.answer(opening, answer, this.#engine.background.now())
   }
 }

@@ -36,8 +36,9 @@ export class Pending<A> {
     else onAnswer(this.answer)
   }
 
-  await(): Effect.Effect<A | Failed> {
-    return Effect.async((resume) => this.listen((answer) => resume(Exit.succeed(answer))))
+  /** Waits for the answer. `onAnswer` is called when it comes, even if the wait has been interrupted. */
+  await<B, E>(onAnswer: (answer: A | Failed) => Effect.Effect<B, E>): Effect.Effect<B, E> {
+    return Effect.async((resume) => this.listen((answer) => resume(onAnswer(answer))))
   }
 }
 
@@ -113,10 +114,9 @@ export class Deadlines {
     if (pending.isInLine) this.answer(pending, failed(cause), this.#background.now())
   }
 
-  /** Starts `effect` apart from its caller, under the deadline. */
-  start<A extends object>(effect: Effect.Effect<A, unknown>, since?: number): Pending<A> {
-    const pending = new Pending<A>(this.#background.now())
-    this.watch(pending, pending.askedAt, since)
+  /** Runs `effect` apart from its caller, and makes its result the answer. */
+  run<A>(effect: Effect.Effect<A, unknown>, pending: Pending<A> = new Pending(this.#background.now())): Pending<A> {
+    this.watch(pending, pending.askedAt)
     this.#background.fork(effect).addObserver((exit) => {
       const answer = Exit.isSuccess(exit) ? exit.value : failed(Cause.squash(exit.cause))
       this.answer(pending, answer, this.#background.now())

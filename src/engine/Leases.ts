@@ -1,79 +1,41 @@
-import type * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
-import type * as Fiber from "effect/Fiber"
-import type * as FiberId from "effect/FiberId"
+import { Signal } from "../compat/Signal.js"
 import { ClaimLost, type StorageError } from "../core/Errors.js"
-import type { Held, Processed, Unreadable } from "../core/Backend.js"
-import type { Holds } from "./Engine.js"
-import type { Limits } from "../core/limits.js"
-import type { Metrics } from "../guard/metrics.js"
-import type { Reader } from "./SharedReads.js"
-
-/** What storage needs to know about one guarded call. */
-export interface Claimant extends Reader {
-  /** The stored key; none for a keyless call. */
-  readonly key: string | undefined
-  readonly fingerprint: string | undefined
-  readonly limits: Limits
-  readonly metrics: Metrics
-  /** The hold of the guard that this call runs inside. */
-  readonly outer: Hold | undefined
-}
-
-/** Counts an answer from storage in the call's metrics. */
-export const measured = <A extends { readonly _tag: string }>(claimant: Claimant, answer: A, latency: number): A => {
-  claimant.metrics.storageLatency(latency)
-  if (answer._tag === "Failed") claimant.metrics.storageErrors(1)
-  return answer
-}
-
-/** What stands in a claim's way. */
-export type Found = Held | Processed | Unreadable
-
-/** A key whose holder cannot be seen, such as an open transaction. */
-export const heldUnseen: Held = { _tag: "Held", fingerprint: undefined, age: 0, expiresIn: Infinity }
-
-/** Why a handler was told to stop: its caller's `grace` ran out, or its claim is lost. */
-export type StopReason = "grace" | ClaimLost["reason"]
+import { type ClaimRequest, type Found, heldUnseen, type Lease } from "../core/Lease.js"
+import { Alarm, type Background } from "./Background.js"
 
 /**
- * The right to run a handler, from claim to settlement. This base holds nothing in storage, and serves keyless calls.
- * `confirm` and `release` act when they are called; their Effects only wait for the answer.
+ * A lease with its deadlines. This base stores nothing, and serves keyless calls. The members of `Lease` are own
+ * properties, so that a decorator can spread it.
  */
-export class Hold {
-  readonly _tag = "Hold"
-  readonly holds: Holds
-  readonly claimant: Claimant
+export class ActiveLease implements Lease {
+  readonly _tag = "Lease"
+  readonly lost: Signal<ClaimLost> = new Signal()
+  readonly confirm: Lease["confirm"] = (outcome, isFinalError) =>
+    Effect.suspend(() =>
+      this.#end() ? this.sendConfirm(outcome, isFinalError) : Effect.dieMessage("This lease is settled already")
+    )
+  readonly release: Lease["release"] = Effect.suspend(() => (this.#end() ? this.sendRelease() : Effect.void))
+
+  readonly leases: Leases
+  readonly request: ClaimRequest
   readonly since: number
-  /** Where `Holds` files it: under its key, or under itself. */
-  slot: string | Hold = this
-  running = true
-  stopped: StopReason | undefined = undefined
-  onStop: (() => void) | undefined = undefined
-  stopAt: number
-  stopReason: StopReason = "maxRun"
-  stoppedAt = Infinity
-  /** When its `grace`, and that of the guards inside it, began. */
-  graceFrom = Infinity
+  /** Where `Leases` files it: under its key, or under itself. */
+  slot: string | ActiveLease = this
+  /** True until its settlement begins. */
+  isRunning = true
   renewAt = Infinity
-  isBatch = false
-  /** The keys of guards inside its handler whose last call failed. */
-  innerFailures: Set<string> | undefined = undefined
-  downstreamKey: string | undefined = undefined
+  /** When the `grace` that a closing Layer gives it ends. */
+  closeAt = Infinity
 
-  constructor(holds: Holds, claimant: Claimant, since: number) {
-    this.holds = holds
-    this.claimant = claimant
+  constructor(leases: Leases, request: ClaimRequest, since: number) {
+    this.leases = leases
+    this.request = request
     this.since = since
-    this.stopAt = since + claimant.limits.maxRun
   }
 
-  get isKeyless(): boolean {
-    return this.claimant.key === undefined
-  }
-
-  covers(key: string): boolean {
-    return this.claimant.key === key
+  get maxRunAt(): number {
+    return this.since + this.request.limits.maxRun
   }
 
   /** What a duplicate in this process is told, without asking storage. */
@@ -81,65 +43,116 @@ export class Hold {
     return heldUnseen
   }
 
-  /** What the handler needs on top of its caller's context. */
-  provide(context: Context.Context<never>): Context.Context<never> {
-    return context
-  }
-
-  isProvided(_context: Context.Context<never>): boolean {
-    return true
-  }
-
   renew(_now: number): void {}
 
-  confirm(_toOutcome: () => string, _isFinalError: boolean): Effect.Effect<void, ClaimLost | StorageError> {
-    return this.release()
+  /** Tells the handler to stop. One that ignores a closing Layer keeps its claim, but never past `maxRun`. */
+  stop(reason: ClaimLost["reason"]): void {
+    if (!this.isRunning) return
+    this.closeAt = Infinity
+    if (reason !== "closed") this.leases.remove(this)
+    if (this.lost.error !== undefined) return
+    this.request.caller.metrics.lostClaims(1)
+    this.lost.fail(new ClaimLost({ key: this.request.key ?? "", reason }))
   }
 
-  release(): Effect.Effect<void> {
-    this.running = false
-    this.holds.remove(this)
+  protected sendConfirm(_outcome: () => string, _isFinalError: boolean): Effect.Effect<void, ClaimLost | StorageError> {
+    return this.sendRelease()
+  }
+
+  protected sendRelease(): Effect.Effect<void> {
+    this.leases.remove(this)
     return Effect.void
   }
 
-  /** The error for a handler that was stopped for any reason but its own caller's interruption. */
-  lost(): ClaimLost | undefined {
-    const { claimant, stopped } = this
-    return stopped === undefined || stopped === "grace"
-      ? undefined
-      : new ClaimLost({ key: claimant.key ?? "", reason: stopped })
+  #end(): boolean {
+    const wasRunning = this.isRunning
+    this.isRunning = false
+    return wasRunning
+  }
+}
+
+/** One Layer's leases. A single loop renews them, and stops the handlers whose time is up. */
+export class Leases {
+  readonly #leases = new Map<string | ActiveLease, ActiveLease>()
+  readonly #background: Background
+  readonly #alarm: Alarm
+  #closingSince: number | undefined = undefined
+
+  constructor(background: Background) {
+    this.#background = background
+    this.#alarm = new Alarm(background, (now) => this.#step(now))
   }
 
-  /** The caller is interrupted. Without a key no retry could replay the run, so there is nothing to finish it for. */
-  interrupt(caller: Fiber.RuntimeFiber<unknown, unknown>, interruptor: FiberId.FiberId): void {
-    const { background, interruptions } = this.holds
-    const from = interruptions.beganAt(this, interruptor, background.now())
-    caller.addObserver(() => interruptions.ended(from, interruptor, background.now()))
-    this.stopAfterGrace("grace", from, this.isKeyless ? 0 : this.claimant.limits.grace)
+  get size(): number {
+    return this.#leases.size
   }
 
-  /** Lets the handler go on until `grace` after `from`, at most. */
-  stopAfterGrace(reason: StopReason, from: number, grace: number = this.claimant.limits.grace): void {
-    const now = this.holds.background.now()
-    this.graceFrom = Math.min(this.graceFrom, from)
-    if (from + grace <= now) return this.stop(reason)
-    if (from + grace >= this.stopAt) return
-    this.stopAt = from + grace
-    this.stopReason = reason
-    this.holds.remind(this.stopAt, now)
+  /** While the Layer closes, only handlers that are finishing may go on to their next step. */
+  refuses({ caller }: ClaimRequest): boolean {
+    return this.#closingSince !== undefined && caller.outer?.isRunning !== true
   }
 
-  stop(reason: StopReason): void {
-    if (!this.running) return
-    // A handler that ignores its interruption keeps its claim, but never past maxRun.
-    this.stopAt = this.since + this.claimant.limits.maxRun
-    this.stopReason = "maxRun"
-    if (reason === "maxRun" || reason === "taken") this.holds.remove(this)
-    if (this.stopped !== undefined) return
-    this.stopped = reason
-    this.stoppedAt = this.holds.background.now()
-    this.graceFrom = Math.min(this.graceFrom, this.stoppedAt)
-    if (reason !== "grace") this.claimant.metrics.lostClaims(1)
-    this.onStop?.()
+  get(key: string): ActiveLease | undefined {
+    return this.#leases.size === 0 ? undefined : this.#leases.get(key)
+  }
+
+  add(lease: ActiveLease): void {
+    this.#leases.set(lease.slot, lease)
+    this.remind(Math.min(lease.renewAt, lease.maxRunAt), lease.since)
+    if (this.#closingSince !== undefined) this.#closeAt(lease, this.#closingSince + lease.request.limits.grace)
+  }
+
+  remove(lease: ActiveLease): void {
+    this.#leases.delete(lease.slot)
+    // Removing it again must not evict the key's next holder.
+    lease.slot = lease
+    if (this.#leases.size === 0) this.#alarm.rest()
+  }
+
+  remind(at: number, now: number): void {
+    this.#alarm.set(at, now)
+  }
+
+  /** Starts the `grace` of every running handler, and gives the time at which the last of them must stop. */
+  startClosing(): number {
+    const now = (this.#closingSince = this.#background.now())
+    let lastStop = now
+    for (const lease of this.#leases.values()) {
+      if (!lease.isRunning) continue
+      const at = now + lease.request.caller.startGrace()
+      this.#closeAt(lease, at)
+      lastStop = Math.max(lastStop, Math.min(at, lease.maxRunAt))
+    }
+    return lastStop
+  }
+
+  /** Stops what still runs, and gives the keys of finished runs that storage has not recorded. */
+  close(): Array<string | undefined> {
+    const unconfirmed = [...this.#leases.values()].filter((lease) => !lease.isRunning)
+    for (const lease of this.#leases.values()) lease.stop("closed")
+    this.#alarm.cancel()
+    return unconfirmed.map((lease) => lease.request.key)
+  }
+
+  #closeAt(lease: ActiveLease, at: number): void {
+    const now = this.#background.now()
+    if (at <= now) lease.stop("closed")
+    else this.remind((lease.closeAt = at), now)
+  }
+
+  #step(now: number): number {
+    let next = Infinity
+    for (const lease of this.#leases.values()) {
+      if (lease.closeAt <= now && lease.closeAt < lease.maxRunAt) lease.stop("closed")
+      if (lease.isRunning && lease.maxRunAt <= now) {
+        lease.stop("maxRun")
+        continue
+      }
+      // Renewing a little early lets neighbours share a ring and a batch.
+      if (lease.renewAt <= now + lease.request.limits.claimTtl / 20) lease.renew(now)
+      next = Math.min(next, lease.renewAt, lease.isRunning ? Math.min(lease.closeAt, lease.maxRunAt) : Infinity)
+    }
+    // Many leases ring less often, so that going through them stays a small share of the time.
+    return Math.max(next, now + this.#leases.size / 1000)
   }
 }

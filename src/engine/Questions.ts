@@ -12,11 +12,12 @@ interface Answered {
 }
 
 class Question extends Pending<Answered> {
-  readonly ask: Effect.Effect<unknown, unknown>
+  readonly ask: Effect.Effect<Answered, unknown>
+  isSent = false
 
   constructor(ask: Effect.Effect<unknown, unknown>, askedAt: number) {
     super(askedAt)
-    this.ask = ask
+    this.ask = Effect.map(ask, (value) => ({ _tag: "Answered", value }))
   }
 }
 
@@ -42,10 +43,18 @@ export class Questions {
     key: string,
     ask: () => Effect.Effect<A, unknown>
   ): Effect.Effect<A, StorageError> {
-    const question = (reader.request = new Question(Effect.suspend(ask), this.#background.now()))
+    const question = (reader.pending = new Question(Effect.suspend(ask), this.#background.now()))
+    const answered = Effect.unsafeMakeLatch()
+    question.listen((answer) => {
+      // Whatever has become of the caller, the question's place is free again.
+      if (question.isSent) this.#free++
+      if (answer._tag === "Answered") this.#line.heard(this.#background.now())
+      answered.unsafeOpen()
+      if (question.isSent) this.#send()
+    })
     this.#line.join(question, question.askedAt)
     this.#send()
-    return reader.restore(question.await()).pipe(
+    return reader.restore(Effect.map(answered.await, () => question.answer!)).pipe(
       Effect.onInterrupt(() => Effect.sync(() => this.#deadlines.withdraw(question))),
       Effect.flatMap((answer) =>
         answer._tag === "Answered"
@@ -62,18 +71,8 @@ export class Questions {
     while (this.#free > 0 && !this.#line.isEmpty) {
       const question = this.#line.take(this.#background.now())!
       this.#free--
-      // A Pending of its own, so that the place is freed whatever becomes of the caller.
-      const asked = this.#deadlines.start(
-        Effect.map(question.ask, (value): Answered => ({ _tag: "Answered", value })),
-        question.silentSince
-      )
-      asked.listen((answer) => {
-        const now = this.#background.now()
-        this.#free++
-        if (answer._tag === "Answered") this.#line.heard(now)
-        this.#deadlines.answer(question, answer, now)
-        this.#send()
-      })
+      question.isSent = true
+      this.#deadlines.run(question.ask, question)
     }
     this.#isSending = false
   }

@@ -2,8 +2,8 @@ import * as Effect from "effect/Effect"
 import type { Claim, Processed } from "../core/Backend.js"
 import { type Answer, Priority } from "./Batcher.js"
 import { Deadlines, Pending } from "./Deadlines.js"
-import { type Claimant, measured } from "./Leases.js"
-import type { Holds } from "./Engine.js"
+import { type Attempt, measured } from "./awaitClaim.js"
+import type { Engine } from "./Engine.js"
 
 // One stray duplicate starts no reads, and a few first runs end them.
 const leadToRead = 2
@@ -18,20 +18,20 @@ const pauseAfterFailure = 10
  * duplicates are in the lead.
  */
 export class Replays {
-  readonly #holds: Holds
+  readonly #engine: Engine
   readonly #readOf: (key: string) => Claim
   readonly #deadlines: Deadlines
   #lead = 0
   #pausedUntil = -Infinity
 
-  constructor(holds: Holds, readOf: (key: string) => Claim) {
-    this.#holds = holds
+  constructor(engine: Engine, readOf: (key: string) => Claim) {
+    this.#engine = engine
     this.#readOf = readOf
-    this.#deadlines = new Deadlines(holds.background, holds.deadlines.timeout * patience)
+    this.#deadlines = new Deadlines(engine.background, engine.deadlines.timeout * patience)
   }
 
   get areLikely(): boolean {
-    return this.#lead >= leadToRead && this.#holds.background.now() >= this.#pausedUntil
+    return this.#lead >= leadToRead && this.#engine.background.now() >= this.#pausedUntil
   }
 
   /** Takes note of whether a claim met a processed key. */
@@ -40,11 +40,11 @@ export class Replays {
   }
 
   /** The key's record, if it is processed. Anything else, a failure too, is for the transaction to find out. */
-  find(claimant: Claimant, key: string): Effect.Effect<Processed | undefined> {
-    const { background, deadlines } = this.#holds
-    const pending = this.#read(claimant, key)
-    return Effect.map(claimant.restore(pending.await()), (reply) => {
-      measured(claimant, reply, pending.latency)
+  find(attempt: Attempt, key: string): Effect.Effect<Processed | undefined> {
+    const { background, deadlines } = this.#engine
+    const pending = this.#read(attempt, key)
+    return Effect.map(attempt.restore(pending.await(Effect.succeed)), (reply) => {
+      measured(attempt.request, reply, pending.latency)
       if (reply._tag === "Failed") this.#pausedUntil = background.now() + deadlines.timeout * pauseAfterFailure
       if (reply._tag !== "Processed") return undefined
       this.note(true)
@@ -56,13 +56,13 @@ export class Replays {
     this.#deadlines.close()
   }
 
-  #read(claimant: Claimant, key: string): Pending<Answer> {
-    const { background, batcher } = this.#holds
+  #read(attempt: Attempt, key: string): Pending<Answer> {
+    const { background, batcher } = this.#engine
     const pending = new Pending<Answer>(background.now())
     this.#deadlines.watch(pending, pending.askedAt)
     const answer = (reply: Answer): void => this.#deadlines.answer(pending, reply, background.now())
     const asked = batcher.send(key, this.#readOf(key), Priority.claim)
-    if (asked._tag === "Request") (claimant.request = asked).listen(answer)
+    if (asked._tag === "Dispatch") (attempt.pending = asked).listen(answer)
     else answer(asked)
     return pending
   }

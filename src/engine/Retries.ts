@@ -1,4 +1,5 @@
 import type { Confirm, Release } from "../core/Backend.js"
+import { backoff } from "../core/backoff.js"
 import { Alarm, type Background } from "./Background.js"
 import { type Answer, type Batcher, Priority } from "./Batcher.js"
 import { failed, layerClosed } from "../core/failure.js"
@@ -7,12 +8,11 @@ interface Retry {
   readonly operation: Confirm | Release
   readonly giveUpAt: number
   readonly onDone: (reply: Answer) => void
-  pause: number
+  failures: number
   dueAt: number
 }
 
-const firstPause = 20
-const longestPause = 1000
+const pauses = { min: 20, max: 1000 }
 
 /** Sends confirms and releases again, with a growing pause, until storage answers. */
 export class Retries {
@@ -29,7 +29,7 @@ export class Retries {
       let next = Infinity
       for (const retry of this.#retries) {
         // Sending a little early lets neighbours share a ring and a batch.
-        if (retry.dueAt <= now + retry.pause / 2) this.#send(retry)
+        if (retry.dueAt <= now + backoff(pauses, retry.failures) / 2) this.#send(retry)
         next = Math.min(next, retry.dueAt)
       }
       return next
@@ -43,7 +43,7 @@ export class Retries {
   /** Sends now. `onDone` gets storage's answer, or the last failure once `patience` has run out. */
   add(operation: Confirm | Release, patience: number, onDone: (reply: Answer) => void): void {
     const now = this.#background.now()
-    const retry = { operation, giveUpAt: now + patience, onDone, pause: firstPause, dueAt: now }
+    const retry = { operation, giveUpAt: now + patience, onDone, failures: 0, dueAt: now }
     this.#retries.add(retry)
     this.#send(retry)
   }
@@ -65,7 +65,7 @@ export class Retries {
     const { operation } = retry
     const priority = operation._tag === "Confirm" ? Priority.confirm : Priority.upkeep
     const reply = this.#batcher.send(operation.key, operation, priority)
-    if (reply._tag !== "Request") return this.#onReply(retry, reply)
+    if (reply._tag !== "Dispatch") return this.#onReply(retry, reply)
     reply.onLate = (answer) => {
       if (answer._tag === "Accepted" || answer._tag === "Taken") this.#onReply(retry, answer)
     }
@@ -76,8 +76,7 @@ export class Retries {
     if (!this.#retries.has(retry)) return
     const now = this.#background.now()
     if (reply._tag === "Failed" && now < retry.giveUpAt && !this.#closed) {
-      retry.dueAt = now + retry.pause
-      retry.pause = Math.min(retry.pause * 2, longestPause)
+      retry.dueAt = now + backoff(pauses, retry.failures++)
       this.#alarm.set(retry.dueAt, now)
     } else {
       this.#retries.delete(retry)

@@ -1,13 +1,13 @@
 import * as Cause from "effect/Cause"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
+import type { Restore } from "../core/Lease.js"
 
 /** Whoever asks storage about a key. */
 export interface Reader {
-  /** Its latest request. */
-  request?: { readonly isInLine: boolean } | undefined
-  /** Gives a wait the caller's own interruptibility. */
-  readonly restore: <A, E>(effect: Effect.Effect<A, E>) => Effect.Effect<A, E>
+  /** What it last asked. */
+  pending?: { readonly isInLine: boolean } | undefined
+  readonly restore: Restore
 }
 
 interface Read<A, E> {
@@ -38,7 +38,7 @@ export class SharedReads<A, E> {
   /** Run it uninterruptibly. `ask` makes its request when it is called. */
   read(key: string, reader: Reader, ask: () => Effect.Effect<A, E>): Effect.Effect<A, E> {
     const other = this.#latest.size === 0 ? undefined : this.#latest.get(key)
-    if (other?.reader?.request?.isInLine !== true) return this.#lead(key, reader, ask())
+    if (other?.reader?.pending?.isInLine !== true) return this.#lead(key, reader, ask())
     const ended = Effect.async<Exit.Exit<A, E> | undefined>((resume) => {
       // This fiber may have yielded since it looked.
       if (other.reader === undefined) return resume(Exit.succeed(undefined))
@@ -49,7 +49,7 @@ export class SharedReads<A, E> {
   }
 
   #lead(key: string, reader: Reader, asked: Effect.Effect<A, E>): Effect.Effect<A, E> {
-    if (reader.request?.isInLine !== true) return asked
+    if (reader.pending?.isInLine !== true) return asked
     const read: Read<A, E> = { reader, followers: undefined }
     this.#latest.set(key, read)
     this.#unanswered++
@@ -60,8 +60,6 @@ export class SharedReads<A, E> {
   }
 
   #end(read: Read<A, E>, exit: Exit.Exit<A, E>): Exit.Exit<A, E> {
-    // The reader goes on to run its handler, and must not keep the request alive meanwhile.
-    read.reader!.request = undefined
     read.reader = undefined
     if (this.#latest.size > 4 * --this.#unanswered + slack) {
       const live = new Map<string, Read<A, E>>()

@@ -1,4 +1,5 @@
 import * as Effect from "effect/Effect"
+import { inFlightPolls, pollPause } from "../core/backoff.js"
 import { Alarm, type Background } from "./Background.js"
 
 interface Waiter {
@@ -12,9 +13,6 @@ interface Room {
   readonly openedAt: number
   pollAt: number
 }
-
-const shortestPoll = 5
-const longestPoll = 250
 
 /**
  * Duplicates that wait for a run in flight. A run in this process wakes them when it settles. For a run elsewhere they
@@ -88,6 +86,4 @@ export class Waiters {
   }
 }
 
-// The longer a run has taken, the less likely it is to end in the next moment.
-const nextPoll = (openedAt: number, now: number): number =>
-  now + Math.min(Math.max((now - openedAt) / 2, shortestPoll), longestPoll)
+const nextPoll = (openedAt: number, now: number): number => now + pollPause(inFlightPolls, now - openedAt)

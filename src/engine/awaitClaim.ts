@@ -1,24 +1,41 @@
 import * as Effect from "effect/Effect"
 import type { Failed } from "../core/Backend.js"
+import type { ClaimRequest } from "../core/Lease.js"
 import type { Pending } from "./Deadlines.js"
-import type { Claimant } from "./Leases.js"
-import type { Holds } from "./Engine.js"
+import type { Engine } from "./Engine.js"
+import type { Reader } from "./SharedReads.js"
+
+/** One try at a claim. */
+export interface Attempt extends Reader {
+  readonly engine: Engine
+  readonly request: ClaimRequest
+}
+
+/** Counts an answer from storage in the call's metrics. */
+export const measured = <A extends { readonly _tag: string }>(
+  { caller }: ClaimRequest,
+  answer: A,
+  latency: number
+): A => {
+  caller.metrics.storageLatency(latency)
+  if (answer._tag === "Failed") caller.metrics.storageErrors(1)
+  return answer
+}
 
 /** Waits for a claim's answer. One that comes after the deadline, or after its caller has gone, is given to `undo`. */
 export const awaitClaim = <A, B, E>(
-  holds: Holds,
-  claimant: Claimant,
+  attempt: Attempt,
   pending: Pending<A>,
   undo: (answer: A | Failed) => void,
   onAnswer: (answer: A | Failed) => Effect.Effect<B, E>
 ): Effect.Effect<B, E> => {
-  claimant.request = pending
+  attempt.pending = pending
   pending.onLate = undo
-  pending.isNewWork = claimant.outer?.running !== true
-  return Effect.matchCauseEffect(claimant.restore(pending.await()), {
+  pending.isNewWork = attempt.request.caller.outer?.isRunning !== true
+  return Effect.matchCauseEffect(attempt.restore(pending.await(Effect.succeed)), {
     onFailure: (interrupted) => {
       pending.listen(undo)
-      holds.deadlines.withdraw(pending)
+      attempt.engine.deadlines.withdraw(pending)
       return Effect.failCause(interrupted)
     },
     onSuccess: onAnswer

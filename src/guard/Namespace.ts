@@ -1,6 +1,7 @@
 import type { InvalidKey } from "../core/Errors.js"
 import { problemWith } from "../core/text.js"
-import { makeMetrics, type Metrics } from "./metrics.js"
+import type { Metrics } from "../core/Lease.js"
+import { makeMetrics } from "./metrics.js"
 import { encodePart, escapePart, fitKey } from "../core/key.js"
 
 /** Who derived a key. */
@@ -55,7 +56,7 @@ const maxNames = 1000
 const namespaces: Partial<Record<Tier, Map<string | null, Namespace>>> = {}
 const overflow: Partial<Record<Tier, Metrics>> = {}
 
-/** The space of a name, or throws an error about the option that gave it. */
+/** The namespace of a name, or throws an error about the option that gave it. */
 export const namespaceOf = (tier: Tier, name: string | null, option: string = "name"): Namespace => {
   const known = (namespaces[tier] ??= new Map())
   const found = known.get(name)

@@ -1,9 +1,8 @@
 import type * as Effect from "effect/Effect"
 import type * as Schema from "effect/Schema"
 import type { ClaimLost, InFlight, InvalidKey, KeyReused, ResultUnavailable, StorageError } from "../core/Errors.js"
-import type { Storage } from "../Storage.js"
+import type { OwnTransaction, Storage } from "../Storage.js"
 import type { LimitOptions } from "../core/limits.js"
-import type { OwnTransaction, PostgresStorage } from "../sql/Transactions.js"
 
 /** A key. `undefined` and `null` mean no deduplication: the handler runs and storage is not touched. */
 export type Key = string | undefined | null
@@ -15,8 +14,11 @@ export interface AnySchema {
   readonly Context: never
 }
 
+/** A handler, or a call, without its type parameters. */
+export type AnyEffect<A = unknown> = Effect.Effect<A, unknown, unknown>
+
 /** How the guard relates to SQL transactions. */
-export type TransactionChoice = OwnTransaction | "outside"
+export type TransactionChoice = OwnTransaction<unknown> | "outside"
 
 type NotJson =
   | Date
@@ -91,7 +93,9 @@ export type Failure<S extends AnySchema, F extends AnySchema, P> =
   | ([P] extends [null | undefined] ? never : KeyReused)
 
 /** The services that a guard with these options needs. */
-export type Requirements<T extends TransactionChoice> = Storage | (T extends OwnTransaction ? PostgresStorage : never)
+export type Requirements<T extends TransactionChoice> =
+  | Storage
+  | (T extends OwnTransaction<infer Store> ? Store : never)
 
 /** A result, and whether it came from this run or from storage. */
 export interface Outcome<A> {

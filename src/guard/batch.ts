@@ -1,20 +1,29 @@
 import * as Arr from "effect/Array"
+import * as Clock from "effect/Clock"
+import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
-import * as FiberRef from "effect/FiberRef"
-import { KeyReused } from "../core/Errors.js"
-import { type Call, currentCall } from "./Call.js"
+import { inFlightPolls, pollPause } from "../core/backoff.js"
+import { InFlight, type InvalidKey } from "../core/Errors.js"
 import { digestOf } from "../core/fingerprint.js"
-import { replay } from "./replay.js"
+import type { Lease, Wanted } from "../core/Lease.js"
+import { acquire, answerDuplicate, enter } from "./acquire.js"
+import type { Call } from "./Call.js"
 import type { Namespace } from "./Namespace.js"
-import { noteRun } from "./telemetry.js"
-import { enter, isReuse, runAndSettle } from "../Idempotency.js"
-import type { Found } from "../engine/Leases.js"
-import { begin, claimInTransaction } from "../engine/TransactionLease.js"
-import { type AnyHandler, type AnyOptions, guardMessages, keyReader } from "../tiers/guardMessages.js"
-import { awaitStragglers } from "../tiers/inboxBatchWait.js"
-import type { Guarded } from "../tiers/MessageOptions.js"
+import type { AnyEffect } from "./Options.js"
+import type { AnyPolicy } from "./policy.js"
+import { runAndSettle, settle } from "./settle.js"
 
+/** A handler of many messages in one transaction, and how to read each message. */
+export interface Batched {
+  readonly namespace: Namespace
+  readonly policy: AnyPolicy
+  readonly keyOf: (message: unknown) => string | undefined | InvalidKey
+  readonly inputOf: (message: unknown) => unknown
+  readonly handler: (messages: ReadonlyArray<unknown>) => AnyEffect
+}
+
+/** A message of a batch. While it is in flight elsewhere it has no Exit. */
 interface Item {
   readonly message: unknown
   key: string | undefined
@@ -22,127 +31,141 @@ interface Item {
   exit: Exit.Exit<unknown, unknown> | undefined
 }
 
-type Work<A = void> = Effect.Effect<A, never, unknown>
+type Items = ReadonlyArray<Item>
 
 const maxGroup = 1000
 const repeatsAtOnce = 64
+// Asking about a key that a large batch holds takes a millisecond, so a poll asks about only some.
+const keysPerPoll = 64
+// As the guard answers for a key in an open transaction, whose age it cannot see.
+const retryAfter = Duration.seconds(1)
+const stillInFlight = Symbol("stillInFlight")
+const onInFlight = Exit.succeed(stillInFlight)
 
-const isKeyed = (item: Item): item is Item & { key: string } => item.key !== undefined
+const isKeyed = (item: Item): item is Item & Wanted => item.key !== undefined
 const isOpen = (item: Item): boolean => item.exit === undefined
 
-const stillInFlight = Symbol()
+/** Gives each message's Exit. It first handles all that are free, and then gives the rest one `wait` together. */
+export const guardBatch = (batched: Batched, messages: Iterable<unknown>): AnyEffect =>
+  Effect.gen(function* () {
+    const items = Array.from(messages, (message) => toItem(batched, message))
+    yield* handleFree(batched, items.filter(isOpen))
+    const stragglers = items.filter(isOpen).filter(isKeyed)
+    if (stragglers.length > 0) yield* enterGroup(batched, [], (call) => awaitStragglers(batched, call, stragglers))
+    return items.map((item) => item.exit)
+  })
 
-const answer = (call: Call, item: Item, found: Found): Effect.Effect<unknown, unknown> => {
-  const key = item.key!
-  if (found._tag !== "Unreadable" && isReuse(item.fingerprint, found)) return Exit.fail(new KeyReused({ key }))
-  return found._tag === "Held" ? Exit.succeed(stillInFlight) : replay(call, key, found)
+const toItem = ({ inputOf, keyOf }: Batched, message: unknown): Item => {
+  const item: Item = { message, key: undefined, fingerprint: undefined, exit: undefined }
+  try {
+    const key = keyOf(message)
+    if (typeof key === "object") item.exit = Exit.fail(key)
+    else if (key !== undefined) Object.assign(item, { key, fingerprint: digestOf(inputOf(message)) })
+  } catch (defect) {
+    item.exit = Exit.die(defect)
+  }
+  return item
 }
 
-/** An item in flight elsewhere is left without an Exit. */
-const finish = (item: Item, effect: Effect.Effect<unknown, unknown, unknown>): Work =>
-  Effect.map(Effect.exit(effect), (exit) => {
+const wantedIn = (items: Items): Array<Wanted> =>
+  items.filter(isKeyed).map(({ fingerprint, key }) => ({ key, fingerprint }))
+
+const enterGroup = <A>(
+  { namespace, policy }: Batched,
+  items: Items,
+  body: (call: Call) => AnyEffect<A>
+): AnyEffect<A> =>
+  enter(() => ({ namespace, policy, key: undefined, fingerprint: undefined, batch: wantedIn(items), onInFlight }), body)
+
+const handleFree = Effect.fnUntraced(function* (batched: Batched, items: Items) {
+  const keys = new Set<string>()
+  const [repeats, firsts] = Arr.partition(items, ({ key }) => key === undefined || keys.size < keys.add(key).size)
+  for (const group of Arr.chunksOf(firsts, maxGroup)) yield* handleGroup(batched, group)
+  if (repeats.length === 0) return
+  const inFlight = new Set(firsts.filter(isOpen).map((item) => item.key))
+  const ready = repeats.filter((item) => !inFlight.has(item.key))
+  yield* Effect.forEach(ready, (item) => alone(batched, item), { concurrency: repeatsAtOnce, discard: true })
+})
+
+/** What fails together is tried again in halves, until the bad message fails alone. */
+const handleGroup = (batched: Batched, items: Items): AnyEffect =>
+  Effect.gen(function* () {
+    if (items.length === 1) return yield* alone(batched, items[0]!)
+    const claimed = enterGroup(batched, items, (call) =>
+      acquire(call, (lease) => together(batched, call, lease, items))
+    )
+    const tried = yield* Effect.either(claimed as AnyEffect<Items>)
+    if (tried._tag === "Left") return items.forEach((item) => (item.exit = Exit.fail(tried.left)))
+    const failed = tried.right
+    for (const half of Arr.chunksOf(failed, Math.ceil(failed.length / 2))) yield* handleGroup(batched, half)
+  })
+
+/** One transaction. Gives the items to try again. */
+const together = Effect.fnUntraced(function* ({ handler }: Batched, call: Call, lease: Lease, items: Items) {
+  if (lease.transaction?.isAborted === true) return yield* settle(call, lease, undefined, Effect.succeed(items))
+  const found = new Map(items.filter(isKeyed).map((item, index) => [item as Item, lease.transaction?.inTheWay[index]]))
+  const unseen = items.filter((item) => found.get(item) === undefined)
+  const claimed = (call.batchKeys = unseen.filter(isKeyed).map((item) => item.key))
+  call.metrics.runs(claimed.length)
+  call.metrics.keyless(unseen.length - claimed.length)
+  const run = Effect.suspend(() => handler(unseen.map((item) => item.message)))
+  const exit = yield* Effect.exit(
+    unseen.length === 0 ? settle(call, lease, undefined, Effect.void) : runAndSettle(call, lease, run)
+  )
+  for (const [item, record] of found) {
+    if (record !== undefined) yield* finish(item, answerDuplicate(call, item as Wanted, record))
+  }
+  if (Exit.isSuccess(exit)) for (const item of unseen) item.exit = exit
+  else call.metrics.releases(claimed.length)
+  return Exit.isSuccess(exit) ? [] : unseen
+})
+
+/** The call has the item's own key, so a final error is stored. */
+const alone = ({ handler, inputOf, namespace, policy }: Batched, item: Item): AnyEffect => {
+  const { key, message } = item
+  const guarded = enter(
+    () => ({ namespace, policy, key, fingerprint: inputOf(message), batch: wantedIn([item]), onInFlight }),
+    (call) =>
+      acquire(call, (lease) => {
+        if (key === undefined) call.metrics.keyless(1)
+        return runAndSettle(
+          call,
+          lease,
+          Effect.suspend(() => handler([message]))
+        )
+      })
+  )
+  return finish(item, guarded)
+}
+
+const finish = (item: Item, work: AnyEffect): AnyEffect =>
+  Effect.map(Effect.exit(work), (exit) => {
     if (Exit.isFailure(exit) || exit.value !== stillInFlight) item.exit = exit
   })
 
-export const guardBatches = (
-  namespace: Namespace,
-  handler: AnyHandler,
-  options: AnyOptions
-): Guarded<Iterable<unknown>, unknown, never, unknown, unknown> => {
-  const handleAll: AnyHandler = (messages) =>
-    Effect.flatMap(FiberRef.get(currentCall), (hold) => {
-      hold!.isBatch = true
-      return handler(messages)
-    })
-  // This checks the options, too.
-  const { keyOf } = guardMessages(namespace, handler, options)
-  const readKey = keyReader(namespace, options)
-
-  const toItem = (message: unknown): Item => {
-    const item: Item = { message, key: undefined, fingerprint: undefined, exit: undefined }
-    try {
-      const key = readKey(message)
-      if (typeof key === "object") item.exit = Exit.fail(key)
-      else if (key !== undefined) Object.assign(item, { key, fingerprint: digestOf(options.fingerprint?.(message)) })
-    } catch (defect) {
-      item.exit = Exit.die(defect)
-    }
-    return item
+/** Polls, and holds no connection in between. */
+const awaitStragglers = Effect.fnUntraced(function* (batched: Batched, call: Call, all: ReadonlyArray<Item & Wanted>) {
+  const { wait } = call.request.limits
+  const since = yield* Clock.currentTimeNanos
+  const elapsed = Effect.map(Clock.currentTimeNanos, (now) => Number(now - since) / 1e6)
+  call.metrics.inFlight(all.length)
+  let left = all
+  for (let from = 0, waited = 0; left.length > 0 && (waited = yield* elapsed) < wait; from += keysPerPoll) {
+    yield* call.restore(Effect.sleep(Math.ceil(Math.min(pollPause(inFlightPolls, waited), wait - waited))))
+    const distinct = [...new Map(left.map((item) => [item.key, item])).values()]
+    if (from >= distinct.length) from = 0
+    const sample = distinct.slice(from, from + keysPerPoll)
+    if (distinct.length > keysPerPoll && !(yield* call.restore(anyChanged(batched, sample)))) continue
+    yield* call.restore(handleFree(batched, left))
+    left = left.filter(isOpen)
   }
+  for (const item of left) item.exit = Exit.fail(new InFlight({ key: item.key, retryAfter }))
+})
 
-  /** The guard's protocol without its wait. The call has the item's key, so a final error is stored. */
-  const alone = (item: Item): Work =>
-    finish(
-      item,
-      enter(
-        () => ({ namespace, policy: options, key: item.key, fingerprint: options.fingerprint?.(item.message) }),
-        (call) =>
-          Effect.flatMap(claimInTransaction(call.transactions!, call, call.failure !== undefined), (found) => {
-            if (found._tag !== "Hold") return answer(call, item, found)
-            noteRun(call)
-            return runAndSettle(call, found, handleAll([item.message]))
-          })
-      )
-    )
-
-  const enterKeyless = <A>(body: (call: Call) => Work<A>): Work<A> =>
-    enter(() => ({ namespace, policy: options, key: undefined, fingerprint: undefined }), body) as Work<A>
-
-  /** One transaction. Gives the items to try again in halves. */
-  const together = (call: Call, items: ReadonlyArray<Item>): Work<ReadonlyArray<Item>> =>
-    Effect.gen(function* () {
-      const keyed = items.filter(isKeyed)
-      const begun = yield* Effect.either(begin(call.transactions!, call, keyed, false))
-      if (begun._tag === "Left") {
-        for (const item of items) item.exit = Exit.fail(begun.left)
-        return []
-      }
-      const hold = begun.right
-      const seen = new Map<Item, Found>()
-      hold.inTheWay.forEach((found, index) => found !== undefined && seen.set(keyed[index]!, found))
-      if (hold.aborted) return yield* Effect.as(hold.release(), items)
-      const unseen = items.filter((item) => !seen.has(item))
-      call.metrics.runs(keyed.length - seen.size)
-      call.metrics.keyless(items.length - keyed.length)
-      const exit = yield* Effect.exit(
-        unseen.length === 0 ? hold.release() : runAndSettle(call, hold, handleAll(unseen.map((item) => item.message)))
-      )
-      for (const [item, found] of seen) yield* finish(item, answer(call, item, found))
-      if (Exit.isFailure(exit)) {
-        call.metrics.releases(keyed.length - seen.size)
-        return unseen
-      }
-      for (const item of unseen) item.exit = exit
-      return []
-    })
-
-  const handleGroup = (items: ReadonlyArray<Item>): Work =>
-    items.length === 1
-      ? alone(items[0]!)
-      : Effect.flatMap(
-          enterKeyless((call) => together(call, items)),
-          (failed) => Effect.forEach(Arr.chunksOf(failed, Math.ceil(failed.length / 2)), handleGroup, { discard: true })
-        )
-
-  /** Handles every item that is not in flight elsewhere, and waits for none. */
-  const handleFree = (items: ReadonlyArray<Item>): Work =>
-    Effect.gen(function* () {
-      const keys = new Set<string>()
-      const [repeats, firsts] = Arr.partition(items, ({ key }) => key === undefined || keys.size < keys.add(key).size)
-      yield* Effect.forEach(Arr.chunksOf(firsts, maxGroup), handleGroup, { discard: true })
-      if (repeats.length === 0) return
-      const inFlight = new Set(firsts.filter(isOpen).map((item) => item.key))
-      const ready = repeats.filter((item) => !inFlight.has(item.key))
-      yield* Effect.forEach(ready, alone, { concurrency: repeatsAtOnce, discard: true })
-    })
-
-  const many = (messages: Iterable<unknown>): Work<unknown> =>
-    Effect.gen(function* () {
-      const items = Array.from(messages, toItem)
-      yield* handleFree(items.filter(isOpen))
-      const stragglers = items.filter(isOpen).filter(isKeyed)
-      if (stragglers.length > 0) yield* enterKeyless((call) => awaitStragglers(call, stragglers, handleFree))
-      return items.map((item) => item.exit)
-    })
-  return Object.assign(many, { keyOf })
-}
+const anyChanged = (batched: Batched, sample: Items): AnyEffect =>
+  enterGroup(batched, sample, (call) =>
+    acquire(call, (lease) => {
+      const isUnchanged = lease.transaction?.inTheWay.every((found) => found?._tag === "Held") === true
+      return settle(call, lease, undefined, Effect.succeed(!isUnchanged))
+    }).pipe(Effect.orElseSucceed(() => true))
+  )

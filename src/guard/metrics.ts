@@ -2,21 +2,9 @@ import * as Metric from "effect/Metric"
 import * as MetricBoundaries from "effect/MetricBoundaries"
 import * as MetricKey from "effect/MetricKey"
 import * as MetricLabel from "effect/MetricLabel"
+import type { Metrics } from "../core/Lease.js"
 
 type Add = (amount: number) => void
-
-/** The metrics of one tier and name. Plain functions, because an Effect for each would slow every call. */
-export interface Metrics {
-  readonly runs: Add
-  readonly replays: Add
-  readonly inFlight: Add
-  readonly keyless: Add
-  readonly releases: Add
-  readonly lostClaims: Add
-  readonly pendingConfirms: Add
-  readonly storageErrors: Add
-  readonly storageLatency: Add
-}
 
 const latencyBuckets = MetricBoundaries.exponential({ start: 0.25, factor: 2, count: 17 })
 const noLabels: ReadonlyArray<MetricLabel.MetricLabel> = []

@@ -5,7 +5,7 @@ import type { Call } from "./Call.js"
 
 /** Runs `body` in a span, if the caller is traced. A span costs more than the rest of a call. */
 export const traced = <A, E, R>(call: Call, body: (call: Call) => Effect.Effect<A, E, R>): Effect.Effect<A, E, R> => {
-  if (call.caller.currentSpan === undefined) return body(call)
+  if (call.fiber.currentSpan === undefined) return body(call)
   const { namespace } = call
   return Effect.useSpan(`idempotency ${namespace.name || namespace.tier}`, { captureStackTrace: false }, (span) => {
     span.attribute("idempotency.tier", namespace.tier)
@@ -15,7 +15,9 @@ export const traced = <A, E, R>(call: Call, body: (call: Call) => Effect.Effect<
   })
 }
 
+/** A group of messages counts its own. */
 export const noteRun = (call: Call): void => {
+  if (call.isGroup) return
   if (call.key === undefined) call.metrics.keyless(1)
   else call.metrics.runs(1)
   call.span?.attribute("idempotency.replayed", false)
@@ -25,7 +27,7 @@ export const noteRun = (call: Call): void => {
 export const noteSkip = <A, E>(call: Call, key: string, replay: Effect.Effect<A, E>): Effect.Effect<A, E> => {
   call.metrics.replays(1)
   call.span?.attribute("idempotency.replayed", true)
-  if (call.caller.getFiberRef(FiberRef.currentMinimumLogLevel).ordinal > LogLevel.Debug.ordinal) return replay
+  if (call.fiber.getFiberRef(FiberRef.currentMinimumLogLevel).ordinal > LogLevel.Debug.ordinal) return replay
   return Effect.zipRight(
     Effect.annotateLogs(Effect.logDebug("Skipped a duplicate of a processed key"), { key }),
     replay

@@ -11,6 +11,7 @@ import * as Option from "effect/Option"
 import { isIdempotencyError } from "../core/Errors.js"
 import { currentCall } from "../guard/Call.js"
 import { hasInnerFailure } from "../guard/innerFailures.js"
+import { limitsOf } from "../guard/policy.js"
 import { andThen } from "../compat/andThen.js"
 import { Storage } from "../Storage.js"
 import type { Settings } from "./Options.js"
@@ -128,7 +129,7 @@ export class FirstRun {
   #capture(response: HttpServerResponse): Stored {
     const body = response.body as HttpBody.Stream | HttpBody.Uint8Array
     const { policy } = this.#settings
-    const maxBytes = policy.maxResultBytes ?? Context.unsafeGet(this.#context, Storage).holds.defaults.maxResultBytes
+    const maxBytes = limitsOf(Context.unsafeGet(this.#context, Storage), policy).maxResultBytes
     const length = body._tag === "Stream" ? Number(response.headers["content-length"]) : body.body.length
     if (length > maxBytes) {
       const warning = `The response was not stored, because it is larger than maxResultBytes (${maxBytes}). Retries get 410`

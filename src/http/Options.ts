@@ -1,6 +1,6 @@
 import type { HttpServerRequest } from "@effect/platform/HttpServerRequest"
 import * as Effect from "effect/Effect"
-import { type AnyPolicy, checkPolicy } from "../guard/Call.js"
+import { type AnyPolicy, checkPolicy } from "../guard/policy.js"
 import { type Namespace, namespaceOf } from "../guard/Namespace.js"
 import { type DurationInput, toCount } from "../core/options.js"
 import type { TransactionChoice } from "../guard/Options.js"

@@ -10,7 +10,7 @@ import type * as Scope from "effect/Scope"
 import * as Stream from "effect/Stream"
 import { randomUUID } from "node:crypto"
 import type { StorageError } from "../core/Errors.js"
-import type { AnyPolicy } from "../guard/Call.js"
+import type { AnyPolicy } from "../guard/policy.js"
 import { type Namespace, namespaceOf } from "../guard/Namespace.js"
 import { guard } from "../Idempotency.js"
 import * as Storage from "../Storage.js"
@@ -66,7 +66,7 @@ export const record = (
       key: keyOf(id),
       fingerprint: undefined
     }
-    const claim = guard(request, Effect.zipRight(claimed.open, whole)) as Effect.Effect<
+    const claim = guard(() => request, Effect.zipRight(claimed.open, whole)) as Effect.Effect<
       unknown,
       unknown,
       Storage.Storage

@@ -62,20 +62,23 @@ export const guardRequest = (route: Route, settings: Settings): App => {
     const answer = (stored: StoredResponse): App =>
       first.answer ?? (mayReplay(request, keyed!, stored) ? replay(stored) : otherCredentials)
     const fingerprint = keyed && keyed.prefix + keyed.fingerprint
-    return Effect.matchCauseEffect(guard({ namespace, policy, key: keyed?.key, fingerprint }, handler), {
-      onSuccess: (stored) => answer(stored as StoredResponse),
-      onFailure: (cause) => {
-        const error = Cause.isFailType(cause) ? cause.error : undefined
-        if (error === released) {
-          if (keyed === undefined || first.redirect === undefined) return first.answer!
-          return Effect.zipRight(storeRedirect(keyed, first.redirect, policy), first.answer!)
+    return Effect.matchCauseEffect(
+      guard(() => ({ namespace, policy, key: keyed?.key, fingerprint }), handler),
+      {
+        onSuccess: (stored) => answer(stored as StoredResponse),
+        onFailure: (cause) => {
+          const error = Cause.isFailType(cause) ? cause.error : undefined
+          if (error === released) {
+            if (keyed === undefined || first.redirect === undefined) return first.answer!
+            return Effect.zipRight(storeRedirect(keyed, first.redirect, policy), first.answer!)
+          }
+          if (isStored(error)) return answer(error)
+          first.abandon()
+          if (!isIdempotencyError(error)) return Exit.failCause(cause)
+          return error._tag === "KeyReused" ? reused(fiber, request, keyed!, error) : refusal(error)
         }
-        if (isStored(error)) return answer(error)
-        first.abandon()
-        if (!isIdempotencyError(error)) return Exit.failCause(cause)
-        return error._tag === "KeyReused" ? reused(fiber, request, keyed!, error) : refusal(error)
       }
-    })
+    )
   }
 
   // The fingerprints differ. It is a retry all the same if only `Authorization` does, or if it was redirected.

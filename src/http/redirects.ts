@@ -4,7 +4,7 @@ import * as Effect from "effect/Effect"
 import * as Option from "effect/Option"
 import { hash } from "node:crypto"
 import type { StorageError } from "../core/Errors.js"
-import type { AnyPolicy } from "../guard/Call.js"
+import type { AnyPolicy } from "../guard/policy.js"
 import { guard } from "../Idempotency.js"
 import * as Storage from "../Storage.js"
 import { bodies } from "./Recording.js"
@@ -26,7 +26,12 @@ export const storeRedirect = (
   policy: AnyPolicy
 ): Effect.Effect<void, never, unknown> =>
   guard(
-    { namespace: bodies, policy: { ...policy, transaction: "outside" }, key: keyOf(request), fingerprint: undefined },
+    () => ({
+      namespace: bodies,
+      policy: { ...policy, transaction: "outside" },
+      key: keyOf(request),
+      fingerprint: undefined
+    }),
     Effect.succeed(redirect)
   ).pipe(
     Effect.catchAll((error) => Effect.logWarning("A redirect was not stored", error)),

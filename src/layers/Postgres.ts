@@ -9,9 +9,9 @@ import type { StorageError } from "../core/Errors.js"
 import { type DurationInput, toMillis } from "../core/options.js"
 import { withoutTransaction } from "../compat/sqlContext.js"
 import * as Storage from "../Storage.js"
-import { ConnectionQueue } from "../engine/ConnectionQueue.js"
 import { describe, storageError } from "../core/failure.js"
-import { Replays } from "../engine/Replays.js"
+import { timeoutOf } from "../core/limits.js"
+import type { TransactionalBackend } from "../core/Transactions.js"
 import { PostgresStorage } from "../sql/Transactions.js"
 import { readOf } from "./postgres/apply.js"
 import { makeBackend } from "./postgres/backend.js"
@@ -51,7 +51,7 @@ export const layer = (options: Options = {}): Layer.Layer<Storage.Storage | Post
       const located = yield* migrate(shared, migrations(table), options.migrate ?? true).pipe(
         Effect.mapError((cause) => storageError("start", "", cause))
       )
-      const own = yield* ownPool(shared, table, Storage.timeoutOf(options))
+      const own = yield* ownPool(shared, table, timeoutOf(options))
       yield* sweep(own, table).pipe(
         Effect.catchAll((cause) =>
           Effect.annotateLogs(Effect.logWarning("Could not delete expired keys"), { detail: describe(cause) })
@@ -63,16 +63,10 @@ export const layer = (options: Options = {}): Layer.Layer<Storage.Storage | Post
       )
       const home = located.name.replaceAll('"', "")
       const keyPrefix = home === `public.${defaultTable}` ? "" : `${home}:`
-      const storage = yield* Storage.make({ ...makeBackend(own, table), keyPrefix }, options)
-      const replays = new Replays(storage.holds, readOf)
-      yield* Effect.addFinalizer(() => Effect.sync(() => replays.close()))
-      return Context.make(Storage.Storage, storage).pipe(
-        Context.add(PostgresStorage, {
-          holds: storage.holds,
-          queue: new ConnectionQueue(storage.holds, makeReserve(shared, located), readOf("")),
-          replays
-        })
-      )
+      const reserve = makeReserve(shared, located)
+      const backend: TransactionalBackend = { ...makeBackend(own, table), keyPrefix, reserve, readOf }
+      const storage = yield* Storage.make(backend, options)
+      return Context.add(Context.make(Storage.Storage, storage), PostgresStorage, storage)
     }).pipe(
       // A Layer that is built inside a transaction must not lose its table to a rollback.
       Effect.mapInputContext(withoutTransaction<PgClient | Scope.Scope>)

@@ -6,7 +6,8 @@ import type * as Redacted from "effect/Redacted"
 import type { Cluster, Redis } from "ioredis"
 import type { StorageError } from "../core/Errors.js"
 import * as Storage from "../Storage.js"
-import { startWithin } from "../core/failure.js"
+import { storageError } from "../core/failure.js"
+import { timeoutOf } from "../core/limits.js"
 import { isCluster, makeBackend, masters } from "./redis/backend.js"
 import { checkPrivileges, hasOtherShards, refuseEviction } from "./redis/checks.js"
 import { open, openCluster, ready } from "./redis/connect.js"
@@ -44,12 +45,17 @@ export interface ClientOptions extends CommonOptions {
 export const layer = (options: UrlOptions | ClientOptions): Layer.Layer<Storage.Storage, StorageError> =>
   Storage.layer(
     Effect.gen(function* () {
-      const timeout = Storage.timeoutOf(options)
+      const timeout = timeoutOf(options)
       if (options.client !== undefined && (options.keyPrefix !== undefined || options.url !== undefined)) {
         throw new TypeError("With a client, set keyPrefix and the url on that client, not on the Layer")
       }
       const step = <A>(run: (signal: AbortSignal) => Promise<A>): Effect.Effect<A, StorageError> =>
-        startWithin(Effect.tryPromise(run), timeout)
+        Effect.tryPromise(run).pipe(
+          Effect.interruptible,
+          Effect.disconnect,
+          Effect.timeoutFail({ duration: timeout, onTimeout: () => `no answer within ${timeout} ms` }),
+          Effect.mapError((cause) => storageError("start", "", cause))
+        )
       const first = options.client ?? (yield* open(options.url, options.keyPrefix ?? "", timeout))
       const isOneShard = yield* step(async (signal) => {
         await ready(first, signal)

@@ -2,11 +2,13 @@ import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import { dual, identity } from "effect/Function"
 import type { InvalidKey } from "../core/Errors.js"
-import { type AnyPolicy, checkPolicy, inputFor } from "../guard/Call.js"
+import { inputFor } from "../guard/Call.js"
 import { namespaceOf } from "../guard/Namespace.js"
-import { enter, protocol } from "../Idempotency.js"
+import { type AnyPolicy, checkPolicy } from "../guard/policy.js"
+import { guard } from "../Idempotency.js"
 import { andThen } from "../compat/andThen.js"
 import type {
+  AnyEffect,
   AnySchema,
   Failure,
   Key,
@@ -97,8 +99,6 @@ export interface CommandGuard {
   ): Guarded<C, Result<S>, E | KE | PE | Failure<S, F, Fingerprinted<P>>, R | KR | PR | Requirements<T>>
 }
 
-type AnyEffect = Effect.Effect<unknown, unknown, unknown>
-
 interface AnyOptions extends AnyPolicy {
   readonly name: string | null
   readonly principal: ((command: unknown) => unknown) | AnyEffect | null
@@ -135,13 +135,9 @@ export const withIdempotency: CommandGuard = dual(2, (handler: AnyHandler, optio
     principal === null ? namespace.key(given) : namespace.keyFor(caller, given)
 
   const run = (command: unknown, toKey: () => string | undefined | InvalidKey): AnyEffect =>
-    enter(
+    guard(
       () => inputFor(namespace, options, toKey(), fingerprint?.(command)),
-      (call) =>
-        protocol(
-          call,
-          Effect.suspend(() => handler(command))
-        )
+      Effect.suspend(() => handler(command))
     )
 
   const guarded: AnyHandler = (command) =>

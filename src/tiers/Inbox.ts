@@ -6,8 +6,8 @@ import { namespaceOf } from "../guard/Namespace.js"
 import type { AnySchema, Failure, Key } from "../guard/Options.js"
 import type { Storage } from "../Storage.js"
 import { type PostgresStorage, transaction } from "../sql/Transactions.js"
-import { type AnyHandler, type AnyOptions, guardMessages } from "./guardMessages.js"
-import { guardBatches } from "../guard/batch.js"
+import { type AnyHandler, type AnyOptions, guardMessages, keyReader } from "./guardMessages.js"
+import { guardBatch } from "../guard/batch.js"
 import type { Guarded, Lookup, MessageGuard, MessageOptions } from "./MessageOptions.js"
 
 export type { Guarded }
@@ -51,8 +51,12 @@ export const batch = <
   never,
   R | Storage | PostgresStorage,
   Lookup<M, K>
-> =>
-  guardBatches(namespaceOf("inbox", options.name), handler as AnyHandler, {
-    ...(options as AnyOptions),
-    transaction
-  }) as Guarded<unknown, never, never, never>
+> => {
+  const namespace = namespaceOf("inbox", options.name)
+  const policy = { ...(options as AnyOptions), transaction }
+  // This checks the options, too.
+  const { keyOf } = guardMessages(namespace, handler as AnyHandler, policy)
+  const inputOf = (message: unknown): unknown => policy.fingerprint?.(message)
+  const batched = { namespace, policy, keyOf: keyReader(namespace, policy), inputOf, handler: handler as AnyHandler }
+  return Object.assign((messages: Iterable<M>) => guardBatch(batched, messages) as Effect.Effect<never>, { keyOf })
+}

@@ -1,9 +1,10 @@
 import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
-import { InFlight, type InvalidKey } from "../core/Errors.js"
-import { type AnyPolicy, checkPolicy, inputFor } from "../guard/Call.js"
+import type { InvalidKey } from "../core/Errors.js"
+import { inputFor } from "../guard/Call.js"
 import type { Namespace } from "../guard/Namespace.js"
-import { enter, protocol } from "../Idempotency.js"
+import { type AnyPolicy, checkPolicy } from "../guard/policy.js"
+import { guard } from "../Idempotency.js"
 import type { Guarded } from "./MessageOptions.js"
 
 export type AnyHandler<M = unknown> = (message: M) => Effect.Effect<unknown, unknown, unknown>
@@ -48,22 +49,11 @@ export const guardMessages = (namespace: Namespace, handler: AnyHandler, options
   checkFunctions({ key: options.key, source: options.source, fingerprint })
   const policy = unsafeDropInFlight === true ? { ...options, wait: Duration.zero } : options
   const readKey = keyReader(namespace, options)
+  const onInFlight = unsafeDropInFlight === true ? Effect.void : undefined
   const guarded: AnyHandler = (message) =>
-    enter(
-      () => inputFor(namespace, policy, readKey(message), fingerprint?.(message)),
-      (call) => {
-        const run = protocol(
-          call,
-          Effect.suspend(() => handler(message))
-        )
-        if (unsafeDropInFlight !== true) return run
-        // Only this key's InFlight: one from a guard inside the handler means that the work is not done.
-        return Effect.catchIf(
-          run,
-          (error) => error instanceof InFlight && error.key === call.key,
-          () => Effect.void
-        )
-      }
+    guard(
+      () => inputFor(namespace, policy, readKey(message), fingerprint?.(message), onInFlight),
+      Effect.suspend(() => handler(message))
     )
   return Object.assign(guarded, { keyOf: (message: unknown) => orThrow(readKey(message)) })
 }

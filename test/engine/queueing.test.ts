@@ -1,8 +1,9 @@
 import { expect } from "@effect/vitest"
-import { Clock, Context, Effect, Fiber, Schema, TestClock } from "effect"
+import { Clock, Effect, Fiber, Schema, TestClock } from "effect"
 import { Storage, withIdempotency, withOutcome } from "effect-idempotency"
 import * as MemoryStorage from "effect-idempotency/memory"
 import { vi } from "vitest"
+import { SharedReads } from "../../src/engine/SharedReads.js"
 import { counter, gate, job, jobKey, numbered, range, together } from "../support/handlers.js"
 import { eventually, has, onEveryStorage, onTestClock, start, until } from "../support/scenario.js"
 
@@ -116,7 +117,7 @@ onTestClock("duplicates go on when the caller whose read they share leaves", fun
 onTestClock("duplicates that give up one after another do not each wake all the rest", function* ({ tapped }) {
   const [a, reply] = [yield* tapped(), yield* gate]
   a.link.intercept = (_, send) => Effect.zipRight(reply.pass, send)
-  const asked = vi.spyOn(Context.get(a.context, Storage.Storage).holds.claims, "read")
+  const asked = vi.spyOn(SharedReads.prototype, "read")
   for (let index = 0; index < 4; index++) yield* Effect.zipRight(Effect.fork(a.run(keyed(index))), TestClock.adjust(1))
   const duplicates = yield* Effect.forEach(range(200), () => Effect.fork(a.run(withIdempotency(Effect.void, job))))
   yield* TestClock.adjust(1)
@@ -127,7 +128,7 @@ onTestClock("duplicates that give up one after another do not each wake all the 
 onTestClock("nor do duplicates whose handler fails at once", function* ({ tapped }) {
   const a = yield* tapped()
   a.link.intercept = (_, send) => Effect.delay(send, "1 millis")
-  const asked = vi.spyOn(Context.get(a.context, Storage.Storage).holds.claims, "read")
+  const asked = vi.spyOn(SharedReads.prototype, "read")
   const calls = together(100, () => Effect.flip(withIdempotency(Effect.fail("no"), job)))
   expect(yield* toTheEnd(a.run(calls))).toEqual(Array(100).fill("no"))
   expect(asked.mock.calls.length).toBeLessThan(1000)

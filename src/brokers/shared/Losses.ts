@@ -1,8 +1,8 @@
 import * as Effect from "effect/Effect"
 import { digestKey, escapePart, fitKey } from "../../core/key.js"
 import { forget, type Service, Storage } from "../../Storage.js"
-import { claimKey } from "../../engine/ClaimLease.js"
-import type { Claimant, Hold } from "../../engine/Leases.js"
+import type { ClaimRequest, Lease, Restore } from "../../core/Lease.js"
+import { limitsOf } from "../../guard/policy.js"
 import type { Handling, Turn } from "./handling.js"
 import type { Delivery, Redelivery } from "./types.js"
 
@@ -18,6 +18,8 @@ export interface Suspect {
 }
 
 type Step<A> = Effect.Effect<A, never, unknown>
+
+const heldMarks = new Set<string>()
 
 const suspect: Suspect = { _tag: "Suspect" }
 
@@ -50,15 +52,15 @@ export class Losses {
     turn: (doom?: string) => Step<Turn>
   ): Step<Turn | Suspect> {
     const reason = `${maxLostDeliveries} workers died or lost it while they handled it`
-    const marked = (restore: Claimant["restore"]): Effect.Effect<Turn | Suspect, Error, unknown> =>
+    const marked = (restore: Restore): Effect.Effect<Turn | Suspect, Error, unknown> =>
       Effect.gen(this, function* () {
         const earlier: Array<string> = []
         let deaths = 0
         for (const key of this.#keysOf(again)) {
-          const found = yield* claimKey(this.#storage.holds, this.#claimant(key, restore), key)
-          if (found._tag === "Hold") {
+          const found = yield* this.#storage.claim(this.#request(key, restore))
+          if (found._tag === "Lease") {
             const step = earlier.length < maxLostDeliveries ? this.#byBrokersCount(again, turn) : turn(reason)
-            return yield* this.#under(found, earlier, delivery, restore(step as Effect.Effect<Turn>))
+            return yield* this.#under(key, found, earlier, delivery, restore(step))
           }
           if (found._tag === "Held" && ++deaths >= deathsOfSuspect && !isAlone) return suspect
           earlier.push(key)
@@ -78,14 +80,16 @@ export class Losses {
     return this.#forget([...this.#keysOf(again)])
   }
 
-  #under(mark: Hold, earlier: ReadonlyArray<string>, delivery: Delivery, turn: Step<Turn>): Step<Turn> {
+  #under(key: string, mark: Lease, earlier: ReadonlyArray<string>, delivery: Delivery, turn: Step<Turn>): Step<Turn> {
+    heldMarks.add(key)
     return Effect.onExit(turn, (exit) => {
+      heldMarks.delete(key)
       const ended = exit._tag === "Success" ? exit.value : undefined
       // The broker took it back under its handler, so nothing else counts this run.
       if (ended !== undefined && didRun(ended) && delivery.isLost?.() === true && earlier.length < maxLostDeliveries) {
         return Effect.ignore(mark.confirm(() => "", false))
       }
-      return Effect.zipRight(mark.release(), ended?._tag === "Ack" ? this.#forget(earlier) : Effect.void)
+      return Effect.zipRight(mark.release, ended?._tag === "Ack" ? this.#forget(earlier) : Effect.void)
     })
   }
 
@@ -103,14 +107,16 @@ export class Losses {
     for (let count = 0; count <= maxLostDeliveries; count++) yield fitKey(`${stem}:${count}`)
   }
 
-  #claimant(key: string, restore: Claimant["restore"]): Claimant {
-    const limits = { ...this.#storage.holds.defaults, claimTtl: markTtl, retention: markTtl, maxRun: Infinity }
-    return { key, fingerprint: undefined, limits, metrics: this.#handling.namespace.metrics, outer: undefined, restore }
+  #request(key: string, restore: Restore): ClaimRequest {
+    const limits = { ...limitsOf(this.#storage, {}), claimTtl: markTtl, retention: markTtl, maxRun: Infinity, wait: 0 }
+    const metrics = { ...this.#handling.namespace.metrics, inFlight: () => {} }
+    const caller = { restore, outer: undefined, metrics, startGrace: () => limits.grace }
+    return { key, fingerprint: undefined, limits, batch: undefined, transaction: undefined, caller }
   }
 
   // A mark that this process holds is an equal message's. One that cannot be forgotten expires.
   #forget(keys: ReadonlyArray<string>): Effect.Effect<void> {
-    const stale = keys.filter((key) => this.#storage.holds.get(key) === undefined)
+    const stale = keys.filter((key) => !heldMarks.has(key))
     return Effect.forEach(stale, (key) => forget(key, { force: true }), { discard: true }).pipe(
       Effect.provideService(Storage, this.#storage),
       Effect.ignore

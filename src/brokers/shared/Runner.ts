@@ -2,7 +2,7 @@ import * as Cause from "effect/Cause"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import type * as Fiber from "effect/Fiber"
-import type * as FiberId from "effect/FiberId"
+import * as FiberId from "effect/FiberId"
 import { globalValue } from "effect/GlobalValue"
 import * as Runtime from "effect/Runtime"
 import { setMaxListeners } from "node:events"
@@ -88,12 +88,12 @@ export class Runner {
     this.#fork(this.#handling.annotate(Effect.logWarning(`${what}: ${textOf(error)}`)))
   }
 
-  /** Starts nothing more, lets running handlers finish for `grace`, then interrupts them as `interruptor`. */
-  async drain(grace: number, interruptor: FiberId.FiberId): Promise<void> {
+  /** Starts nothing more, lets running handlers finish for `grace`, then interrupts them. */
+  async drain(grace: number): Promise<void> {
     this.#closing.abort()
     if (this.#taken === 0) return
     const idle = new Promise<void>((resolve) => (this.#onIdle = resolve))
-    await within(grace, idle).catch(() => this.#running.forEach((fiber) => fiber.unsafeInterruptAsFork(interruptor)))
+    await within(grace, idle).catch(() => this.#running.forEach((fiber) => fiber.unsafeInterruptAsFork(FiberId.none)))
     await idle
   }
 

@@ -11,6 +11,7 @@ import { escapePart } from "../../core/key.js"
 import { withoutTransaction } from "../../compat/sqlContext.js"
 import { list, Storage } from "../../Storage.js"
 import { defaultLimits, readLimits } from "../../core/limits.js"
+import { limitsOf } from "../../guard/policy.js"
 import type { AnyHandler } from "../../tiers/guardMessages.js"
 import { BrokerError, textOf } from "./BrokerError.js"
 import { type Handling, makeHandling, type SignalOf } from "./handling.js"
@@ -54,17 +55,13 @@ export const makeConsumer = <M, R, Inbox extends boolean>(
 
   const consume = Effect.gen(function* () {
     const storage = yield* Storage
-    const { grace } = readLimits(options, storage.holds.defaults)
+    const { grace } = limitsOf(storage, options)
     const runner = new Runner(handling, new Losses(handling, storage), detach(yield* Effect.runtime<unknown>()))
     const open = Effect.tryPromise({
       try: () => adapter.open(runner, handling.keyOf),
       catch: (error) => new BrokerError({ message: `Cannot consume from ${adapter.from}: ${textOf(error)}` })
     })
-    yield* Effect.acquireRelease(open, (intake) => {
-      const { background, interruptions } = storage.holds
-      // Guards inside the handlers share this grace, rather than start their own once it is over.
-      return Effect.promise(() => runner.drain(grace, interruptions.announce(background.now())).then(intake.close))
-    })
+    yield* Effect.acquireRelease(open, (intake) => Effect.promise(() => runner.drain(grace).then(intake.close)))
   })
 
   const inspect: Consumer<M, R, Inbox>["inspect"] = (id) => {

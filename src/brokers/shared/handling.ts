@@ -95,7 +95,7 @@ export const makeHandling = (
     transaction: inbox === true ? transaction : undefined,
     wait: options.wait ?? Duration.zero,
     // The Runner gives the grace itself: an interrupted guard could not report that its handler had finished.
-    grace: Duration.zero,
+    callerGivesGrace: true,
     unsafeDropInFlight: false
   }
   const guarded = guardMessages(namespace, (message) => (started.add(message as object), handler(message)), policy)

@@ -7,7 +7,7 @@ import * as Exit from "effect/Exit"
 import * as Scope from "effect/Scope"
 import { hangUpIfReadOnly } from "../../compat/hangUp.js"
 import { type Claim, Reply } from "../../core/Backend.js"
-import type { Reserved, Session } from "../../sql/Transactions.js"
+import type { Reserved, Session } from "../../core/Transactions.js"
 import { toReplies, withinReplyLimit } from "./apply.js"
 import { beginWith } from "./beginWith.js"
 import { isContention } from "./errors.js"
@@ -96,9 +96,9 @@ export const makeReserve = (sql: SqlClient, table: Table): Effect.Effect<Reserve
       })
     }
 
-    const session = (replies: ReadonlyArray<Reply>, aborted: boolean): Session => ({
+    const session = (replies: ReadonlyArray<Reply>, isAborted: boolean): Session => ({
       _tag: "Session",
-      aborted,
+      isAborted,
       replies,
       provide: (context) => Context.add(context, TransactionConnection, [lent, 0]),
       isIn: (context) => Context.getOrElse(context, TransactionConnection, () => undefined)?.[0] === lent,

@@ -1,17 +1,26 @@
-import * as Cause from "effect/Cause"
+import type * as Cause from "effect/Cause"
+import * as Clock from "effect/Clock"
 import * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import type * as Fiber from "effect/Fiber"
-import * as FiberId from "effect/FiberId"
 import * as FiberRef from "effect/FiberRef"
 import * as FiberRefs from "effect/FiberRefs"
-import * as Option from "effect/Option"
 import * as Runtime from "effect/Runtime"
 import * as RuntimeFlags from "effect/RuntimeFlags"
-import * as Tracer from "effect/Tracer"
-import type { Hold } from "../engine/Leases.js"
-import { type Call, currentCall } from "./Call.js"
+
+export type AnyFiber = Fiber.RuntimeFiber<unknown, unknown>
+
+/** The time on a fiber's Clock, in microseconds that never jump when the wall clock is set. */
+export const microsOf = (fiber: AnyFiber): number =>
+  Number(Context.get(fiber.currentDefaultServices, Clock.Clock).unsafeCurrentTimeNanos() / 1000n)
+
+/** Starts interruptible work on a fiber's Clock and scheduler, and gives the function that stops it. */
+export const startBeside = (fiber: AnyFiber, work: Effect.Effect<unknown>): (() => void) => {
+  const fiberRefs = FiberRefs.delete(fiber.getFiberRefs(), FiberRef.interruptedCause)
+  const started = Runtime.runFork(Runtime.make({ ...Runtime.defaultRuntime, fiberRefs }), work)
+  return () => started.unsafeInterruptAsFork(fiber.id())
+}
 
 type Locals = FiberRefs.FiberRefs["locals"]
 
@@ -32,56 +41,43 @@ interface FiberInside {
 }
 
 // Read, never written. The public `getFiberRefs` copies them all each time, which was a sixth of a call in memory.
-const insideOf = (fiber: Fiber.RuntimeFiber<unknown, unknown>): FiberInside => fiber as unknown as FiberInside
+const insideOf = (fiber: AnyFiber): FiberInside => fiber as unknown as FiberInside
 
 const noRefs = FiberRefs.empty()
 
-/**
- * Runs a handler on a fiber of its own, and gives its Exit. The caller's interruption reaches it only after `grace`;
- * `Effect.uninterruptible` could do that too, but would disable the handler's own timeouts.
- * In all else the fiber stands in for the caller: it starts with the caller's FiberRefs and hands changes back.
- */
-export const runHandler = <A, E, R>(
-  call: Call,
-  hold: Hold,
-  handler: Effect.Effect<A, E, R>
-): Effect.Effect<Exit.Exit<A, E>> => {
-  const { caller, span } = call
-  const callerContext = caller.currentContext
-  const context = hold.provide(span === undefined ? callerContext : Context.add(callerContext, Tracer.ParentSpan, span))
+/** A fiber that stands in for its caller: it starts with the caller's FiberRefs, and hands changes back. */
+export interface StandIn<A, E> {
+  readonly fiber: Fiber.RuntimeFiber<A | Kept<E>>
+  readonly refs: FiberRefs.FiberRefs
+}
+
+/** Starts `effect` at once, with `context` and with `ref` set. The caller's interruption does not reach it. */
+export const forkStandIn = <A, E, R, Value>(
+  caller: AnyFiber,
+  context: Context.Context<never>,
+  ref: FiberRef.FiberRef<Value>,
+  value: Value,
+  effect: Effect.Effect<A, E, R>
+): StandIn<A, E> => {
   const locals: Locals = new Map()
-  insideOf(caller)._fiberRefs.locals.forEach((stack, ref) => locals.set(ref, stack))
+  insideOf(caller)._fiberRefs.locals.forEach((stack, each) => locals.set(each, stack))
   const refs = FiberRefs.unsafeMake(locals)
   const runtimeFlags = RuntimeFlags.enable(insideOf(caller).currentRuntimeFlags, RuntimeFlags.Interruption)
   const runtime = Runtime.make({ context: context as Context.Context<R>, runtimeFlags, fiberRefs: noRefs })
-  const fiber = Runtime.runFork(runtime, Effect.catchAllCause(handler, keepCause), {
+  const fiber = Runtime.runFork(runtime, Effect.catchAllCause(effect, keepCause), {
     updateRefs: (_, id) => {
-      locals.set(currentCall, [[id, hold]])
-      if (context !== callerContext) locals.set(FiberRef.currentContext, [[id, context]])
+      locals.set(ref, [[id, value]])
+      if (context !== caller.currentContext) locals.set(FiberRef.currentContext, [[id, context]])
       locals.delete(FiberRef.interruptedCause)
       return refs
     }
   })
-  const finished = fiber.unsafePoll()
-  if (finished !== null) return handBack(fiber, refs, finished)
-
-  hold.onStop = () => fiber.unsafeInterruptAsFork(caller.id())
-  if (hold.stopped !== undefined) hold.onStop()
-  const ended = Effect.async<Exit.Exit<A, E>>((resume) => {
-    fiber.addObserver((exit) => resume(handBack(fiber, refs, exit)))
-  })
-  return Effect.catchAllCause(call.restore(ended), (interruption) => {
-    hold.interrupt(
-      caller,
-      Option.getOrElse(Cause.interruptOption(interruption), () => FiberId.none)
-    )
-    return ended
-  })
+  return { fiber, refs }
 }
 
-const handBack = <A, E>(
-  fiber: Fiber.RuntimeFiber<unknown>,
-  before: FiberRefs.FiberRefs,
+/** For the caller to run once its stand-in has ended: takes over its changes to FiberRefs, and gives its Exit. */
+export const handBack = <A, E>(
+  { fiber, refs: before }: StandIn<A, E>,
   ended: Exit.Exit<A | Kept<E>>
 ): Effect.Effect<Exit.Exit<A, E>> => {
   const failed = Exit.isSuccess(ended) && ended.value instanceof Kept ? ended.value : undefined

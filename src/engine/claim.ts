@@ -1,0 +1,65 @@
+import * as Effect from "effect/Effect"
+import * as Exit from "effect/Exit"
+import type * as Scope from "effect/Scope"
+import { andThen } from "../compat/andThen.js"
+import type { StorageError } from "../core/Errors.js"
+import { layerClosed, storageError } from "../core/failure.js"
+import { type ClaimFunction, type ClaimRequest, type Found, isReuse } from "../core/Lease.js"
+import { isTransactional } from "../core/Transactions.js"
+import type { Attempt } from "./awaitClaim.js"
+import { claimKey } from "./ClaimLease.js"
+import type { Engine } from "./Engine.js"
+import { ActiveLease } from "./Leases.js"
+import { SharedReads } from "./SharedReads.js"
+import { makeTransactionalClaim } from "./TransactionLease.js"
+
+type Claimed = Effect.Effect<ActiveLease | Found, StorageError>
+
+/** Storage's `claim`. */
+export const makeClaim = (engine: Engine): Effect.Effect<ClaimFunction, never, Scope.Scope> =>
+  Effect.gen(function* () {
+    const { backend, background, leases, waiters } = engine
+    const inTransaction = isTransactional(backend) ? yield* makeTransactionalClaim(engine, backend) : undefined
+    const reads = new SharedReads<ActiveLease | Found, StorageError>((found) =>
+      found._tag === "Lease" ? found.found() : found
+    )
+
+    const ask = (attempt: Attempt): Claimed => {
+      const { key, transaction } = attempt.request
+      if (leases.refuses(attempt.request)) return Exit.fail(storageError("claim", key ?? "", layerClosed))
+      const local = key === undefined ? undefined : leases.get(key)
+      if (local !== undefined) return Exit.succeed(local.found())
+      return transaction === undefined ? claimKey(attempt, key!) : inTransaction!(attempt)
+    }
+
+    const tryOnce = (request: ClaimRequest): Claimed => {
+      const { caller, key } = request
+      const attempt: Attempt = { engine, request, restore: caller.restore, pending: undefined }
+      if (key !== undefined) return reads.read(key, attempt, () => ask(attempt))
+      if (request.transaction !== undefined) return ask(attempt)
+      const keyless = new ActiveLease(leases, request, background.now())
+      leases.add(keyless)
+      return Exit.succeed(keyless)
+    }
+
+    const claimOrWait = (request: ClaimRequest, waitingSince?: number): Claimed =>
+      andThen(tryOnce(request), (found) => {
+        if (found._tag === "Processed" && waitingSince !== undefined) waiters.wakeAll(request.key!)
+        if (found._tag !== "Held" || request.batch !== undefined || isReuse(request.fingerprint, found)) {
+          return Exit.succeed(found)
+        }
+        if (waitingSince === undefined) request.caller.metrics.inFlight(1)
+        const now = background.now()
+        const since = waitingSince ?? now
+        const until = since + request.limits.wait
+        if (now >= until) return Exit.succeed(found)
+        const pause = request.caller.restore(waiters.pause(request.key!, since, until))
+        return Effect.flatMap(pause, () => claimOrWait(request, since))
+      })
+
+    const claim: ClaimFunction = (request) => {
+      const own = request.transaction?.claim ?? claim
+      return own === claim ? Effect.suspend(() => claimOrWait(request)) : own(request)
+    }
+    return claim
+  })

@@ -1,0 +1,49 @@
+import * as Duration from "effect/Duration"
+import * as Effect from "effect/Effect"
+import * as Exit from "effect/Exit"
+import * as FiberRef from "effect/FiberRef"
+import type { Held } from "../core/Backend.js"
+import { InFlight, InvalidKey, KeyReused } from "../core/Errors.js"
+import { type Found, isReuse, type Lease, type Wanted } from "../core/Lease.js"
+import { Call, type CallInput, currentCall } from "./Call.js"
+import { reportTo } from "./innerFailures.js"
+import type { AnyEffect } from "./Options.js"
+import { replay } from "./replay.js"
+import { noteRun, traced } from "./telemetry.js"
+
+/** Starts a call. It is uninterruptible except where it waits, so that no lease is left without a settlement. */
+export const enter = <A>(toInput: () => CallInput | InvalidKey, body: (call: Call) => AnyEffect<A>): AnyEffect<A> =>
+  Effect.uninterruptibleMask((restore) => {
+    const input = toInput()
+    if (input instanceof InvalidKey) return refuse(input)
+    const call = new Call(input, restore)
+    const run = traced(call, body)
+    return call.outer === undefined ? run : reportTo(call.outer, call.key ?? "", run, call)
+  })
+
+const refuse = (error: InvalidKey): AnyEffect<never> =>
+  Effect.flatMap(FiberRef.get(currentCall), (outer) =>
+    outer === undefined ? Exit.fail(error) : reportTo(outer, error.key, Exit.fail(error), undefined)
+  )
+
+/**
+ * Claims the call's key, and hands the lease to `use`, which must settle it. A duplicate gets its answer from the
+ * record that it met, and `use` does not run.
+ */
+export const acquire = (call: Call, use: (lease: Lease) => AnyEffect): AnyEffect =>
+  Effect.flatMap(call.storage.claim(call.request), (found) => {
+    if (found._tag !== "Lease") return answerDuplicate(call, call.request as Wanted, found)
+    call.isRunning = true
+    noteRun(call)
+    return use(found)
+  })
+
+export const answerDuplicate = (call: Call, { fingerprint, key }: Wanted, found: Found): AnyEffect => {
+  if (found._tag !== "Unreadable" && isReuse(fingerprint, found)) return Exit.fail(new KeyReused({ key }))
+  if (found._tag !== "Held") return replay(call, key, found)
+  return call.onInFlight ?? Exit.fail(new InFlight({ key, retryAfter: retryAfter(found) }))
+}
+
+// A young run will probably end soon. An old one probably belongs to a dead worker, and ends when its claim lapses.
+const retryAfter = ({ age, expiresIn }: Held): Duration.Duration =>
+  Duration.millis(Math.ceil(Math.max(1, Math.min(Math.max(age, 1000), expiresIn, 300_000))))
