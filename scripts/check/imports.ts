@@ -64,14 +64,32 @@ const circles = (imports: Imports): Array<string> => {
 /** What breaks the layout: imports run one way, with no circle among files or folders. */
 export const importProblems = (imports: Imports): Array<string> => [...wrongWays(imports), ...circles(imports)]
 
+const namesImportedBy = (file: string): Array<string> =>
+  ts.preProcessFile(read(file)).importedFiles.map(({ fileName }) => fileName)
+
 const importsOf = (file: string): Array<string> =>
-  ts
-    .preProcessFile(read(file))
-    .importedFiles.filter(({ fileName }) => fileName.startsWith("."))
-    .map(({ fileName }) => posix.join(posix.dirname(file), fileName).replace(/\.js$/, ".ts"))
+  namesImportedBy(file)
+    .filter((name) => name.startsWith("."))
+    .map((name) => posix.join(posix.dirname(file), name).replace(/\.js$/, ".ts"))
+
+// The HTTP protocol also serves applications that have no platform package, so only its adapters may need one.
+const mayUsePlatform = /^src\/(compat\/|http\/)/
+
+const platformProblems = (files: ReadonlyArray<string>): Array<string> => {
+  const users = new Set(
+    files.filter((file) => namesImportedBy(file).some((name) => name.startsWith("@effect/platform")))
+  )
+  const imports = files.map((file) => [file, importsOf(file)] as const)
+  // The loop also visits the files that it adds.
+  for (const user of users) for (const [file, targets] of imports) if (targets.includes(user)) users.add(file)
+  return [...users]
+    .filter((file) => !mayUsePlatform.test(file))
+    .map((file) => `${file} must not import @effect/platform, directly or through another file`)
+}
 
 export const checkImports = (): object => {
   const files = filesIn("src", ".ts")
   failOn(importProblems(new Map(files.map((file) => [file, importsOf(file)]))))
+  failOn(platformProblems(files))
   return { files: files.length }
 }
