@@ -88,13 +88,15 @@ export const claim = <
  * Inside a handler: 32 hex digits, the same in every run of this key. Hand it to a payment provider or another service
  * as their idempotency key. In a keyless call it is random, and outside a guard a defect.
  */
-export const downstreamKey: Effect.Effect<string> = Effect.flatMap(FiberRef.get(currentCall), (call) =>
-  call === undefined || call.request.batch !== undefined
-    ? Effect.dieMessage(
-        "downstreamKey belongs to one message: it works inside a guarded handler, but not in Inbox.batch"
-      )
-    : Effect.succeed((call.downstreamKey ??= digestKey(call.settings.downstreamPrefix + (call.key ?? randomUUID()))))
-)
+export const downstreamKey: Effect.Effect<string> = Effect.flatMap(FiberRef.get(currentCall), (call) => {
+  if (call === undefined || call.request.batch !== undefined) {
+    return Effect.dieMessage(
+      "downstreamKey belongs to one message: it works inside a guarded handler, but not in Inbox.batch"
+    )
+  }
+  const prefix = call.store.options.downstreamPrefix ?? call.store.backend.keyPrefix ?? ""
+  return Effect.succeed((call.downstreamKey ??= digestKey(prefix + (call.key ?? randomUUID()))))
+})
 
 const enterWith = (options: AnyOptions, body: (call: Call) => AnyEffect): AnyEffect => {
   const { key } = options

@@ -19,6 +19,8 @@ interface Read<A, E> {
 
 // How many ended reads may stay in the Map.
 const slack = 256
+// Each new read has a new timeout. So a caller whose readers keep leaving asks for itself, or it might never fail.
+const maxLeft = 2
 
 /**
  * Lets callers that ask about one key share a read. They join only one that is still in line, since the answer to one
@@ -36,16 +38,16 @@ export class SharedReads<A, E> {
   }
 
   /** Run it uninterruptibly. `ask` makes its request when it is called. */
-  read(key: string, reader: Reader, ask: () => Effect.Effect<A, E>): Effect.Effect<A, E> {
+  read(key: string, reader: Reader, ask: () => Effect.Effect<A, E>, leftBy: number = 0): Effect.Effect<A, E> {
     const other = this.#latest.size === 0 ? undefined : this.#latest.get(key)
-    if (other?.reader?.pending?.isInLine !== true) return this.#lead(key, reader, ask())
+    if (other?.reader?.pending?.isInLine !== true || leftBy >= maxLeft) return this.#lead(key, reader, ask())
     const ended = Effect.async<Exit.Exit<A, E> | undefined>((resume) => {
       // This fiber may have yielded since it looked.
       if (other.reader === undefined) return resume(Exit.succeed(undefined))
       other.followers ??= []
       other.followers.push((exit) => resume(Exit.succeed(exit)))
     })
-    return Effect.flatMap(reader.restore(ended), (exit) => exit ?? this.read(key, reader, ask))
+    return Effect.flatMap(reader.restore(ended), (exit) => exit ?? this.read(key, reader, ask, leftBy + 1))
   }
 
   #lead(key: string, reader: Reader, asked: Effect.Effect<A, E>): Effect.Effect<A, E> {

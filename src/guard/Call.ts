@@ -51,6 +51,8 @@ export class Call implements Caller, Graced {
   readonly isGroup: boolean
   readonly request: ClaimRequest
   readonly storage: Service
+  /** The Storage that keeps its record: `storage`, or the one that opens its transaction. */
+  readonly store: Service
   readonly settings: Settings
   readonly policy: AnyPolicy
   readonly onInFlight: AnyEffect | undefined
@@ -82,7 +84,8 @@ export class Call implements Caller, Graced {
     const fiber = Option.getOrThrow(Fiber.getCurrentFiber())
     const store = transactionStoreFor(policy.transaction, fiber.currentContext)
     this.storage = Context.unsafeGet(fiber.currentContext, Storage)
-    this.settings = settingsOf(store ?? this.storage)
+    this.store = store ?? this.storage
+    this.settings = settingsOf(this.store)
     this.key = key
     this.isGroup = key === undefined && batch !== undefined
     this.success = codecOf("success", policy.success)

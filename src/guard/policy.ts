@@ -53,18 +53,16 @@ export const transactionStoreFor = (
 /** What the calls on one Storage share. */
 export interface Settings {
   readonly defaults: Limits
-  readonly downstreamPrefix: string
   readonly waits: Array<Wait>
 }
 
 // Filed by the options, which a decorated service shares with the one inside it.
 const known = globalValue("effect-idempotency/settings", () => new WeakMap<Service["options"], Settings>())
 
-export const settingsOf = ({ backend, options }: Service): Settings => {
+export const settingsOf = ({ options }: Service): Settings => {
   let settings = known.get(options)
   if (settings === undefined) {
-    const downstreamPrefix = options.downstreamPrefix ?? backend.keyPrefix ?? ""
-    known.set(options, (settings = { defaults: readLimits(options, defaultLimits), downstreamPrefix, waits: [] }))
+    known.set(options, (settings = { defaults: readLimits(options, defaultLimits), waits: [] }))
   }
   return settings
 }

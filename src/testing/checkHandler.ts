@@ -14,8 +14,8 @@ import { type Consumer, effectsIn, namer, play } from "./deliver.js"
 import { findMissing, findRepeat, findUnacked, hangAdvice, voidRunsIn } from "./judge.js"
 import { type Schedule, type ScheduleOptions, schedules } from "./schedules.js"
 import { calmSchedule, singleFaults } from "./singleFaults.js"
-import { Log } from "./transport/Log.js"
-import { brief, timelineOf } from "./transport/timeline.js"
+import { Log } from "./cluster/Log.js"
+import { brief, timelineOf } from "./cluster/timeline.js"
 import { VirtualTime } from "./VirtualTime.js"
 
 type Services<R, RI> = NoInfer<Exclude<R | RI, Storage>>

@@ -6,9 +6,9 @@ import * as Predicate from "effect/Predicate"
 import type * as Scope from "effect/Scope"
 import { Storage } from "../Storage.js"
 import { type Schedule, schedules } from "./schedules.js"
-import { type Event, Log, only } from "./transport/Log.js"
-import { timelineOf } from "./transport/timeline.js"
-import { currentAttempt, Transport } from "./transport/Transport.js"
+import { type Event, Log, only } from "./cluster/Log.js"
+import { timelineOf } from "./cluster/timeline.js"
+import { currentAttempt, Broker } from "./cluster/Broker.js"
 
 /** A consumer, and what it is sent. */
 export interface Consumer<M, R> {
@@ -97,12 +97,10 @@ export const play = <M, R>(
     if (stray !== undefined) {
       throw new RangeError(`The schedule delivers message ${stray.message}, but there are ${messages.length}, from 0`)
     }
-    const transport = yield* Transport.make<R>(yield* Storage, log, schedule, ({ message }) =>
-      handler(messages[message]!)
-    )
-    yield* transport.deliver(messages.length, schedule.deliveries)
+    const broker = yield* Broker.make<R>(yield* Storage, log, schedule, ({ message }) => handler(messages[message]!))
+    yield* broker.deliver(messages.length, schedule.deliveries)
     log.seal()
-    yield* transport.shutDown()
+    yield* broker.shutDown()
   })
 
 /** The effects that a provider would have carried out. */

@@ -6,7 +6,7 @@ import { type DurationInput, toMillis } from "../core/options.js"
 import * as Storage from "../Storage.js"
 import { type Backend, type Operation, Reply } from "../core/Backend.js"
 import { failed } from "../core/failure.js"
-import { Fibers } from "./Fibers.js"
+import { FiberGroup } from "../compat/FiberGroup.js"
 
 /** What can go wrong with one storage operation. */
 export type StorageFault =
@@ -54,7 +54,7 @@ export const faultyStorage = (
 
 /** What carries operations to a store. They travel on its fibers, so they land even if their sender has died. */
 export interface Network {
-  readonly fibers: Fibers
+  readonly fibers: FiberGroup
   readonly now: () => number
   /** Milliseconds each way. */
   readonly latency: number
@@ -63,7 +63,7 @@ export interface Network {
 export const makeNetwork = (latency: number): Effect.Effect<Network, never, Scope.Scope> =>
   Effect.gen(function* () {
     const clock = yield* Effect.clock
-    const fibers = new Fibers(yield* Effect.runtime<never>())
+    const fibers = new FiberGroup(yield* Effect.runtime<never>())
     yield* Effect.addFinalizer(() => Effect.sync(() => fibers.end()))
     return { fibers, now: () => clock.unsafeCurrentTimeMillis(), latency }
   })

@@ -134,6 +134,21 @@ onTestClock("nor do duplicates whose handler fails at once", function* ({ tapped
   expect(asked.mock.calls.length).toBeLessThan(1000)
 })
 
+onTestClock(
+  "a duplicate in an outage fails, though impatient ones keep taking the lead and leaving",
+  function* ({ tapped }) {
+    const a = yield* tapped()
+    a.link.intercept = () => Effect.never
+    const call = a.run(withIdempotency(Effect.void, job))
+    const impatient = Effect.all([Effect.fork(a.run(keyed(0))), Effect.fork(Effect.timeout(call, "300 millis"))])
+    yield* Effect.fork(Effect.forever(Effect.zipRight(impatient, Effect.sleep("100 millis"))))
+    yield* TestClock.adjust("1050 millis")
+    const patient = yield* Effect.fork(Effect.flip(call))
+    yield* TestClock.adjust("15 seconds")
+    expect((yield* Effect.flatten(yield* Fiber.poll(patient)))._tag).toBe("StorageError")
+  }
+)
+
 onEveryStorage("a result is stored as it was when its handler ended, though its confirm waits", function* ({ tapped }) {
   const [a, tally] = [yield* tapped(), { count: 0 }]
   const success = Schema.Struct({ count: Schema.Number })

@@ -1,7 +1,7 @@
 import { Cause, Exit } from "effect"
 import { millisOf } from "../../src/testing/faults.js"
-import { claimsIn, type SeenClaim } from "../../src/testing/transport/claims.js"
-import { type Event, only } from "../../src/testing/transport/Log.js"
+import { claimsIn, type SeenClaim } from "../../src/testing/cluster/claims.js"
+import { type Event, only } from "../../src/testing/cluster/Log.js"
 import type { Limits } from "./scenario.js"
 import type { History, Run } from "./simulate.js"
 

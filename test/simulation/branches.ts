@@ -1,4 +1,4 @@
-import { only } from "../../src/testing/transport/Log.js"
+import { only } from "../../src/testing/cluster/Log.js"
 import type { Facts } from "./Facts.js"
 
 const someGot = (tag: string, reason?: string) => (facts: Facts) =>

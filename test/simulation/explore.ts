@@ -1,7 +1,7 @@
 import { FastCheck as fc } from "effect"
 import { setImmediate } from "node:timers/promises"
 import { inspect } from "node:util"
-import { timelineOf } from "../../src/testing/transport/timeline.js"
+import { timelineOf } from "../../src/testing/cluster/timeline.js"
 import { branches } from "./branches.js"
 import { Facts } from "./Facts.js"
 import { breachesOf } from "./rules.js"

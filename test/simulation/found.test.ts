@@ -81,3 +81,10 @@ it.each(Object.entries(found))("%s", async (_, scenario) => {
 
 it("a slow grant is released when its check meets a lock", async () =>
   expect((await explore(978488089, 1)).failures).toEqual([]))
+
+it.each([
+  ["waits in a line that moves", 978489307],
+  ["shares the read of a duplicate that leaves", 978481782]
+])("a call's timeout does not count the time for which it %s", async (_, seed) =>
+  expect((await explore(seed, 1)).failures).toEqual([])
+)

@@ -1,5 +1,6 @@
-import type { SeenClaim } from "../../src/testing/transport/claims.js"
-import { only } from "../../src/testing/transport/Log.js"
+import type { Storage } from "effect-idempotency"
+import type { SeenClaim } from "../../src/testing/cluster/claims.js"
+import { only } from "../../src/testing/cluster/Log.js"
 import type { Call, Facts, KnownRun } from "./Facts.js"
 
 /** Yields each breach of one rule. */
@@ -30,6 +31,34 @@ const landedUnheard = (facts: Facts, owner: string) => {
     (caller?.end?.index ?? Infinity) < last.index &&
     !facts.answers.some(({ index, operation }) => operation === last.operation && index > last.index)
   )
+}
+
+/** How long the call's claims waited in line up to an answer that its worker got. `timeout` counts from that answer. */
+const inMovingLine = (facts: Facts, { key, start }: Call, until: number) => {
+  const heard = facts.answers.filter(({ reply, worker }) => worker === start.worker && reply._tag !== "Failed")
+  const askerOf = ({ operation }: { operation: Storage.Operation }) =>
+    operation._tag === "Claim" ? facts.callOf(operation) : undefined
+  let total = 0
+  for (const ask of facts.sent.filter(({ index, worker }) => worker === start.worker && index > start.index)) {
+    // It may share a duplicate's claim, but never a renewal.
+    const asker = askerOf(ask)
+    const isRenewal = facts.runs.some((run) => run.call === asker && run.start.index < ask.index)
+    if (asker?.key !== key || isRenewal || ask.index > until) continue
+    const before = heard.filter(({ index }) => index < ask.index)
+    const joinedAt = Math.max(start.at, (before.findLast((answer) => askerOf(answer) === asker) ?? asker.start).at)
+    total += Math.max(0, (before.at(-1)?.at ?? 0) - joinedAt)
+  }
+  return total
+}
+
+/** How long the call shared the read of a duplicate on its worker, before that one left and it had to ask afresh. */
+const behindLeaver = (facts: Facts, call: Call, until: number) => {
+  const ownAsk = facts.sent.find(({ operation }) => operation._tag === "Claim" && facts.callOf(operation) === call)
+  const leftAt = facts.calls
+    .filter(({ key, start }) => key === call.key && start.worker === call.start.worker)
+    .flatMap(({ id, interrupted }) => (id === call.id || interrupted === undefined ? [] : [interrupted]))
+    .filter(({ at, index }) => index < until && at <= (ownAsk?.at ?? Infinity))
+  return Math.min(Math.max(0, ...leftAt.map(({ at }) => at - call.start.at)), 2 * facts.limits.timeout)
 }
 
 /** The promise, rule by rule. Every exception has to be earned by a fault that the log shows. */
@@ -213,7 +242,10 @@ export const rules = {
             index < ready.index &&
             facts.callOf(operation) === call
         ).length
-      if (ready.at > start.at + wait + asked * (timeout + slack)) yield `delivery ${id} waited until ${ready.at} ms`
+      const uncounted = inMovingLine(facts, call, ready.index) + behindLeaver(facts, call, ready.index)
+      if (ready.at > start.at + wait + asked * (timeout + slack) + uncounted) {
+        yield `delivery ${id} waited until ${ready.at} ms`
+      }
     }
   },
 

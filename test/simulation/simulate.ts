@@ -1,8 +1,8 @@
 import { Cause, Duration, Effect, Exit } from "effect"
 import type { Storage } from "effect-idempotency"
 import * as MemoryStorage from "effect-idempotency/memory"
-import { type Event, Log } from "../../src/testing/transport/Log.js"
-import { type Attempt, Transport } from "../../src/testing/transport/Transport.js"
+import { type Event, Log } from "../../src/testing/cluster/Log.js"
+import { type Attempt, Broker } from "../../src/testing/cluster/Broker.js"
 import { VirtualTime } from "../../src/testing/VirtualTime.js"
 import { Declined, type Guard, maxResultBytes, realGuard, type Work } from "./guards.js"
 import type { Scenario, Script } from "./scenario.js"
@@ -96,15 +96,15 @@ export const simulate = async (scenario: Scenario, subject: Subject = {}): Promi
 
   const program = Effect.gen(function* () {
     const backend = store({ ...(yield* MemoryStorage.backend({ maxBytes: 1 << 20 })), batching })
-    const transport = yield* Transport.make<never>({ backend, options }, log, schedule, consume)
-    yield* transport.deliver(messages.length, schedule.deliveries)
+    const broker = yield* Broker.make<never>({ backend, options }, log, schedule, consume)
+    yield* broker.deliver(messages.length, schedule.deliveries)
     yield* Effect.sleep(longAfterAnyFault)
     if (time.timers > 0) leftBehind.push(`${time.timers} timers in idle workers`)
     log.seal()
-    yield* transport.shutDown()
-    transport.hangUp()
+    yield* broker.shutDown()
+    broker.hangUp()
     yield* Effect.sleep(1)
-    for (const { fibers, id, state } of transport.workers) {
+    for (const { fibers, id, state } of broker.workers) {
       if (state !== "crashed" && fibers.size > 0)
         leftBehind.push(`${fibers.size} fibers in worker ${id}, after its Layer closed`)
     }

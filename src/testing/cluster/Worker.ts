@@ -11,7 +11,7 @@ import * as Scope from "effect/Scope"
 import * as Storage from "../../Storage.js"
 import { type Backend, type Operation, Reply } from "../../core/Backend.js"
 import { breakBackend, type Network, repliesOf, type StorageFault } from "../faults.js"
-import { Fibers } from "../Fibers.js"
+import { FiberGroup } from "../../compat/FiberGroup.js"
 import type { Happening, Log } from "./Log.js"
 
 type Operations = ReadonlyArray<Operation>
@@ -37,7 +37,7 @@ export interface Trap {
  */
 export class Worker<R> {
   readonly id: number
-  readonly fibers: Fibers<R>
+  readonly fibers: FiberGroup<R>
   /** For its next storage operations. */
   readonly storageFaults: Array<StorageFault | undefined> = []
   readonly traps: Set<Trap> = new Set()
@@ -60,7 +60,7 @@ export class Worker<R> {
         text: `logs ${logLevel.label}: ${Array.isArray(message) ? message.join(" ") : message}`
       })
     )
-    this.fibers = new Fibers(
+    this.fibers = new FiberGroup(
       runtime.pipe(
         Runtime.setFiberRef(FiberRef.currentScheduler, scheduler),
         Runtime.setFiberRef(FiberRef.currentLoggers, HashSet.make(logger))

@@ -7,7 +7,7 @@ import * as RuntimeFlags from "effect/RuntimeFlags"
 import * as Supervisor from "effect/Supervisor"
 
 /** A group of fibers with everything that they fork, daemons included. */
-export class Fibers<R = never> extends Supervisor.AbstractSupervisor<void> {
+export class FiberGroup<R = never> extends Supervisor.AbstractSupervisor<void> {
   readonly value: Effect.Effect<void> = Effect.void
   readonly #running = new Set<Fiber.RuntimeFiber<unknown, unknown>>()
   readonly #runtime: Runtime.Runtime<R>

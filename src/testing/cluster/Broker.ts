@@ -40,7 +40,7 @@ const nextStep = (exit: Exit.Exit<unknown, unknown>): NextStep => {
 const millisOrZero = (duration: DurationInput | undefined): number => (duration === undefined ? 0 : millisOf(duration))
 
 /** An at-least-once broker and its workers. It delivers as a schedule says, and again until each message is acked. */
-export class Transport<R> {
+export class Broker<R> {
   readonly workers: Array<Worker<R>> = []
   readonly #world: World<R>
   readonly #handle: Handle<R>
@@ -58,17 +58,17 @@ export class Transport<R> {
     log: Log,
     schedule: Schedule,
     handle: Handle<R>
-  ): Effect.Effect<Transport<R>, never, R | Scope.Scope> {
+  ): Effect.Effect<Broker<R>, never, R | Scope.Scope> {
     return Effect.gen(function* () {
       const network = yield* makeNetwork(millisOrZero(schedule.latency))
-      const transport = new Transport({ runtime: yield* Effect.runtime<R>(), store, network, log }, handle)
+      const broker = new Broker({ runtime: yield* Effect.runtime<R>(), store, network, log }, handle)
       yield* Effect.addFinalizer(() =>
         Effect.sync(() => {
           log.seal()
-          for (const worker of transport.workers) worker.bury()
+          for (const worker of broker.workers) worker.bury()
         })
       )
-      return transport
+      return broker
     })
   }
 
