@@ -30,7 +30,7 @@ const onLeases = (change: (lease: Storage.Lease) => Storage.Lease) =>
 
 const postgres = () =>
   Layer.provide(PostgresStorage.layer({ table: unique(), ...patient }), pgClient({ maxConnections: 4 }))
-const nothing = (_: { readonly id: string }) => Effect.void
+const nothing = () => Effect.void
 
 describe("a decorator", () => {
   const spy = (seen: Array<string>) =>
@@ -42,7 +42,7 @@ describe("a decorator", () => {
         })
     }))
 
-  const doors: Record<string, readonly [keys: string, call: Effect.Effect<unknown, unknown, any>]> = {
+  const doors: Record<string, readonly [keys: string, call: Effect.Effect<unknown, unknown, unknown>]> = {
     withIdempotency: [jobKey, withIdempotency(Effect.void, job)],
     withOutcome: [jobKey, withOutcome(Effect.void, job)],
     claim: [jobKey, Effect.scoped(Effect.tap(claim(job), (got) => got._tag === "Claimed" && got.confirm()))],
@@ -52,7 +52,7 @@ describe("a decorator", () => {
     "the event tier": ["idempotency:event:e:m", EventTier.withIdempotency(nothing, { name: "e" })({ id: "m" })],
     "the command tier": [
       "idempotency:command:c:m",
-      CommandTier.withIdempotency((_: { idempotencyKey: string }) => Effect.void, { name: "c", principal: null })({
+      CommandTier.withIdempotency(() => Effect.void, { name: "c", principal: null })({
         idempotencyKey: "m"
       })
     ],
@@ -77,7 +77,7 @@ describe("a decorator", () => {
   live("over another store sees the inbox's claims, which stay in Postgres", function* () {
     const [pg, memory, seen] = [yield* start(postgres()), yield* start(MemoryStorage.layer()), [] as Array<string>]
     const handler = counter()
-    const onMessage = Inbox.withIdempotency((_: { id: string }) => handler.run, { name: "i" })
+    const onMessage = Inbox.withIdempotency(() => handler.run, { name: "i" })
     const key = onMessage.keyOf({ id: "m" })
     yield* pg.run(memory.run(spy(seen)(Effect.replicateEffect(onMessage({ id: "m" }), 5))))
     expect(seen).toEqual([`${key} Lease`, ...Array(4).fill(`${key} Processed`)])

@@ -1,4 +1,5 @@
 import * as Effect from "effect/Effect"
+import { Suspended } from "../compat/andThen.js"
 import { Signal } from "../compat/Signal.js"
 import { ClaimLost, type StorageError } from "../core/Errors.js"
 import { type ClaimRequest, type Found, heldUnseen, type Lease } from "../core/Lease.js"
@@ -12,10 +13,10 @@ export class ActiveLease implements Lease {
   readonly _tag = "Lease"
   readonly lost: Signal<ClaimLost> = new Signal()
   readonly confirm: Lease["confirm"] = (outcome, isFinalError) =>
-    Effect.suspend(() =>
+    new Suspended(() =>
       this.#end() ? this.sendConfirm(outcome, isFinalError) : Effect.dieMessage("This lease is settled already")
     )
-  readonly release: Lease["release"] = Effect.suspend(() => (this.#end() ? this.sendRelease() : Effect.void))
+  readonly release: Lease["release"] = new Suspended(() => (this.#end() ? this.sendRelease() : Effect.void))
 
   readonly leases: Leases
   readonly request: ClaimRequest

@@ -1,7 +1,7 @@
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import type * as Scope from "effect/Scope"
-import { andThen } from "../compat/andThen.js"
+import { andThen, Suspended } from "../compat/andThen.js"
 import type { StorageError } from "../core/Errors.js"
 import { layerClosed, storageError } from "../core/failure.js"
 import { type ClaimFunction, type ClaimRequest, type Found, isReuse } from "../core/Lease.js"
@@ -59,7 +59,7 @@ export const makeClaim = (engine: Engine): Effect.Effect<ClaimFunction, never, S
 
     const claim: ClaimFunction = (request) => {
       const own = request.transaction?.claim ?? claim
-      return own === claim ? Effect.suspend(() => claimOrWait(request)) : own(request)
+      return own === claim ? new Suspended(() => claimOrWait(request)) : own(request)
     }
     return claim
   })

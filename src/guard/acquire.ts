@@ -2,6 +2,7 @@ import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import * as FiberRef from "effect/FiberRef"
+import { andThen } from "../compat/andThen.js"
 import type { Held } from "../core/Backend.js"
 import { InFlight, InvalidKey, KeyReused } from "../core/Errors.js"
 import { type Found, isReuse, type Lease, type Wanted } from "../core/Lease.js"
@@ -31,7 +32,7 @@ const refuse = (error: InvalidKey): AnyEffect<never> =>
  * record that it met, and `use` does not run.
  */
 export const acquire = (call: Call, use: (lease: Lease) => AnyEffect): AnyEffect =>
-  Effect.flatMap(call.storage.claim(call.request), (found) => {
+  andThen(call.storage.claim(call.request), (found) => {
     if (found._tag !== "Lease") return answerDuplicate(call, call.request as Wanted, found)
     call.isRunning = true
     noteRun(call)

@@ -3,6 +3,7 @@ import * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
 import type * as Exit from "effect/Exit"
 import * as FiberId from "effect/FiberId"
+import { constVoid } from "effect/Function"
 import * as Option from "effect/Option"
 import * as Tracer from "effect/Tracer"
 import { forkStandIn, handBack, microsOf, startBeside } from "../compat/fibers.js"
@@ -51,8 +52,13 @@ export const runHandler = <A, E, R>(
 export const watchLease = (call: Call, { lost }: Lease, interrupt: () => void): (() => void) => {
   call.startedAt = microsOf(call.fiber)
   const onLost = (error: ClaimLost): void => stop(call, error, interrupt)
-  if (isSignal(lost)) return lost.onFailure(onLost)
-  return startBeside(call.fiber, Effect.match(lost, { onFailure: onLost, onSuccess: interrupt }))
+  if (!isSignal(lost))
+    return startBeside(
+      call.fiber,
+      Effect.catchAll(lost, (error) => Effect.sync(() => onLost(error)))
+    )
+  lost.onFailure(onLost)
+  return constVoid
 }
 
 const stop = (call: Call, lost: ClaimLost | undefined, interrupt: () => void): void => {

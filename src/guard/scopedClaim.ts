@@ -31,11 +31,10 @@ export const scopedClaim = (call: Call, lease: Lease): Effect.Effect<Claimed<unk
       Effect.contextWithEffect((context: Context.Context<never>) => {
         if (!call.isRunning) return Effect.dieMessage("This claim is confirmed or released already")
         if (transaction?.isIn(context) === false) return Effect.dieMessage(outsideItsTransaction)
-        const confirmed = settle(call, lease, { value, isFinalError }, Effect.void)
         // What follows in this Scope is no longer under the claim.
         return FiberRef.update(currentCall, (current) => (current === call ? call.outer : current)).pipe(
           Effect.zipRight(FiberRef.update(FiberRef.currentContext, transaction ? withoutTransaction : identity)),
-          Effect.zipRight(confirmed)
+          Effect.flatMap(() => settle(call, lease, { value, isFinalError }, Effect.void))
         )
       }).pipe(Effect.uninterruptible)
     return {

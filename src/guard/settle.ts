@@ -31,7 +31,7 @@ export const runAndSettle = (call: Call, lease: Lease, handler: AnyEffect): AnyE
     return settle(call, lease, undefined, lost === undefined ? exit : Exit.fail(lost))
   })
 
-/** Confirms the answer, or with none releases the key, and then goes on with `next`. */
+/** Confirms the answer, or with none releases the key, and then goes on with `next`. Run the result at once. */
 export const settle = <A, E>(
   call: Call,
   lease: Lease,
@@ -41,7 +41,7 @@ export const settle = <A, E>(
   call.isRunning = false
   if (answer === undefined) {
     if (call.key !== undefined) call.metrics.releases(1)
-    return Effect.flatMap(lease.release, () => next)
+    return andThen(lease.release, () => next)
   }
   const { isFinalError, value } = answer
   const codec = isFinalError ? call.failure : call.success
@@ -53,7 +53,5 @@ export const settle = <A, E>(
     return (isFinalError ? finalErrorMark : "") + (Either.isRight(json) ? json.right : notStored)
   }
   const confirmed = lease.confirm(codec === undefined || call.key === undefined ? noOutcome : outcome, isFinalError)
-  return Effect.flatMap(confirmed, () =>
-    problem === undefined ? next : Effect.zipRight(warnNotStored(call, problem), next)
-  )
+  return andThen(confirmed, () => (problem === undefined ? next : Effect.zipRight(warnNotStored(call, problem), next)))
 }

@@ -9,10 +9,13 @@ it.effect("a fiber keeps its FiberRefs in _fiberRefs, and its flags in currentRu
   Effect.gen(function* () {
     const ref = FiberRef.unsafeMake("initial")
     yield* FiberRef.set(ref, "set")
-    const inside = current() as any
+    const inside = current() as ReturnType<typeof current> & {
+      _fiberRefs: FiberRefs.FiberRefs
+      currentRuntimeFlags: number
+    }
     const kept = inside._fiberRefs
     expect(FiberRefs.getOrDefault(kept, ref), "src/compat/fibers.ts reads _fiberRefs").toBe("set")
-    expect(kept.locals.get(ref)[0], "it expects [fiber id, value], newest first").toEqual([inside.id(), "set"])
+    expect(kept.locals.get(ref)?.[0], "it expects [fiber id, value], newest first").toEqual([inside.id(), "set"])
     yield* FiberRef.set(ref, "again")
     expect(inside._fiberRefs, "it expects a write to replace the FiberRefs, and not change them").not.toBe(kept)
     const flags = yield* Effect.uninterruptible(Effect.sync(() => inside.currentRuntimeFlags))
