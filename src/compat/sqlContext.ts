@@ -1,6 +1,6 @@
 import * as Context from "effect/Context"
 
-// By the tag's key, so that code which only needs to know need not load SQL.
+// By the tag's key, so that the guard need not load `@effect/sql`. The SQL Layers check it at start, in `checkClient`.
 const connectionKey = "@effect/sql/SqlClient/TransactionConnection"
 
 /** Whether `@effect/sql` has a transaction open here. */

@@ -48,15 +48,10 @@ export const backend = (capacity: Capacity = {}): Effect.Effect<Backend, never, 
         records.add({ key, owner, since: now, expiresAt: now + ttl, holder, fingerprint, outcome: undefined })
         return Reply.accepted
       }
-      if (record.outcome !== undefined)
-        return { _tag: "Processed", fingerprint: record.fingerprint, outcome: record.outcome }
+      const { expiresAt, outcome, since } = record
+      if (outcome !== undefined) return { _tag: "Processed", fingerprint: record.fingerprint, outcome }
       if (record.owner !== owner) {
-        return {
-          _tag: "Held",
-          fingerprint: record.fingerprint,
-          age: now - record.since,
-          expiresIn: record.expiresAt - now
-        }
+        return { _tag: "Held", fingerprint: record.fingerprint, age: now - since, expiresIn: expiresAt - now }
       }
       record.expiresAt = now + ttl
       return Reply.accepted
@@ -122,14 +117,7 @@ export const backend = (capacity: Capacity = {}): Effect.Effect<Backend, never, 
 const stateOf = (record: MemoryRecord): Storage.State => (record.outcome === undefined ? "inFlight" : "processed")
 
 const toStored = (record: MemoryRecord): StoredRecord => {
-  const { expiresAt, fingerprint, holder, key, outcome, since } = record
-  return {
-    key,
-    state: stateOf(record),
-    since,
-    expiresAt: expiresAt === Infinity ? undefined : expiresAt,
-    holder,
-    fingerprint,
-    outcome
-  }
+  const { fingerprint, holder, key, outcome, since } = record
+  const expiresAt = record.expiresAt === Infinity ? undefined : record.expiresAt
+  return { key, state: stateOf(record), since, expiresAt, holder, fingerprint, outcome }
 }

@@ -4,18 +4,17 @@ import type { ConfigError } from "effect/ConfigError"
 import * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
 import * as Layer from "effect/Layer"
-import type * as Scope from "effect/Scope"
 import type { StorageError } from "../core/Errors.js"
-import { type DurationInput, toMillis } from "../core/options.js"
-import { withoutTransaction } from "../compat/sqlContext.js"
-import * as Storage from "../Storage.js"
 import { describe, storageError } from "../core/failure.js"
 import { timeoutOf } from "../core/limits.js"
+import { type DurationInput, toMillis } from "../core/options.js"
 import type { TransactionalBackend } from "../core/Transactions.js"
+import { migrate, script } from "../sql/migrate.js"
+import { parseTable } from "../sql/Table.js"
 import { PostgresStorage } from "../sql/Transactions.js"
+import * as Storage from "../Storage.js"
 import { readOf } from "./postgres/apply.js"
 import { makeBackend } from "./postgres/backend.js"
-import { migrate, parseTable, script } from "../sql/migrate.js"
 import { ownPool } from "./postgres/ownPool.js"
 import { migrations } from "./postgres/schema.js"
 import { sweep } from "./postgres/sweep.js"
@@ -67,10 +66,7 @@ export const layer = (options: Options = {}): Layer.Layer<Storage.Storage | Post
       const backend: TransactionalBackend = { ...makeBackend(own, table), keyPrefix, reserve, readOf }
       const storage = yield* Storage.make(backend, options)
       return Context.add(Context.make(Storage.Storage, storage), PostgresStorage, storage)
-    }).pipe(
-      // A Layer that is built inside a transaction must not lose its table to a rollback.
-      Effect.mapInputContext(withoutTransaction<PgClient | Scope.Scope>)
-    )
+    })
   )
 
 /** `layer`, with options from `Config`. */

@@ -49,26 +49,22 @@ export const layer = (options: UrlOptions | ClientOptions): Layer.Layer<Storage.
       if (options.client !== undefined && (options.keyPrefix !== undefined || options.url !== undefined)) {
         throw new TypeError("With a client, set keyPrefix and the url on that client, not on the Layer")
       }
-      const step = <A>(run: (signal: AbortSignal) => Promise<A>): Effect.Effect<A, StorageError> =>
-        Effect.tryPromise(run).pipe(
-          Effect.interruptible,
-          Effect.disconnect,
+      const step = <A>(effect: Effect.Effect<A, unknown>): Effect.Effect<A, StorageError> =>
+        Effect.interruptible(effect).pipe(
           Effect.timeoutFail({ duration: timeout, onTimeout: () => `no answer within ${timeout} ms` }),
           Effect.mapError((cause) => storageError("start", "", cause))
         )
-      const first = options.client ?? (yield* open(options.url, options.keyPrefix ?? "", timeout))
-      const isOneShard = yield* step(async (signal) => {
-        await ready(first, signal)
-        if (isCluster(first) || !(await hasOtherShards(first))) return false
-        if (options.client === undefined) return true
-        throw new Error("the client is connected to one node of a Redis Cluster. Give a Cluster client, or a url")
-      })
-      const client = isOneShard ? yield* openCluster(first as Redis, timeout) : first
-      yield* step(async (signal) => {
-        await ready(client, signal)
-        if (options.allowEviction !== true) await Promise.all(masters(client).map(refuseEviction))
-        await checkPrivileges(client)
-      })
+      let client = options.client ?? (yield* open(options.url, options.keyPrefix ?? "", timeout))
+      yield* step(ready(client))
+      if (!isCluster(client) && (yield* step(hasOtherShards(client)))) {
+        const advice = "the client is connected to one node of a Redis Cluster. Give a Cluster client, or a url"
+        if (options.client !== undefined) return yield* storageError("start", "", advice)
+        client = yield* openCluster(client, timeout)
+        yield* step(ready(client))
+      }
+      const toCheck = options.allowEviction === true ? [] : masters(client)
+      yield* step(Effect.forEach(toCheck, refuseEviction, { concurrency: "unbounded" }))
+      yield* step(checkPrivileges(client))
       return makeBackend(client)
     }),
     options

@@ -1,16 +1,12 @@
-import { TransactionConnection } from "@effect/sql/SqlClient"
-import type { Connection } from "@effect/sql/SqlConnection"
 import { SqlError } from "@effect/sql/SqlError"
 import * as Arr from "effect/Array"
 import * as Effect from "effect/Effect"
-import * as Option from "effect/Option"
-import * as Predicate from "effect/Predicate"
 import type * as Schema from "effect/Schema"
+import { withSqlState, writerIn } from "../compat/postgres.js"
 import type { Envelope } from "../Envelope.js"
-import type { Table } from "../sql/migrate.js"
+import type { Table } from "../sql/Table.js"
 import { type Message, prepare } from "./encode.js"
 import { type InvalidMessage, NoTransaction } from "./errors.js"
-import { isLent, lend, lendFromBegin } from "./lend.js"
 import { type EnqueueOptions, Outbox, settingsOf } from "./service.js"
 
 /** How enqueueing can fail. */
@@ -21,30 +17,12 @@ type OneOrMany<A> = A | ReadonlyArray<A>
 const shapedLike = <A>(input: unknown, list: ReadonlyArray<A>): OneOrMany<A> =>
   Array.isArray(input) ? list : Arr.unsafeGet(list, 0)
 
-const escaped = (): NoTransaction =>
-  new NoTransaction({
-    message: "Outbox.enqueue ran in a fiber that outlived its transaction: join the fiber before the transaction ends"
-  })
-
-// Libraries wrap the driver's error in their own.
-const withSqlState = (error: unknown, state: string): object | undefined => {
-  if (Predicate.hasProperty(error, "code") && error.code === state) return error
-  return Predicate.hasProperty(error, "cause") ? withSqlState(error.cause, state) : undefined
-}
+const outside = "Outbox.enqueue needs a transaction: call it in sql.withTransaction or in an inbox handler"
+const outlived =
+  "Outbox.enqueue ran in a fiber that outlived its transaction: join the fiber before the transaction ends"
 
 /** Postgres refuses this outside a transaction, and the insert takes the same lock anyway. */
 const requireTransaction = (table: Table): string => `LOCK TABLE ${table.name} IN ROW EXCLUSIVE MODE`
-
-/** Takes on a transaction that began before the Layer was built, or on another client. */
-const adopt = (connection: Connection, depth: number, table: Table): Effect.Effect<void, NoTransaction | SqlError> => {
-  lendFromBegin(connection)
-  // The rollback of a savepoint that opened unseen would pass for one that undid another fiber's work.
-  if (depth === 0) lend(connection)
-  return connection.executeRaw(requireTransaction(table), []).pipe(
-    Effect.mapError((error) => (withSqlState(error, "25P01") ? escaped() : error)),
-    Effect.asVoid
-  )
-}
 
 /**
  * Stores one message, or a list, in the current transaction: they are published if and only if it commits. Gives
@@ -69,20 +47,12 @@ export function enqueue<A, I, R>(
 ): Effect.Effect<OneOrMany<Envelope<A>>, EnqueueError, Outbox | R> {
   return Effect.gen(function* () {
     const outbox = yield* Outbox
-    const transaction = Option.getOrUndefined(yield* Effect.serviceOption(TransactionConnection))
-    if (transaction === undefined) {
-      return yield* new NoTransaction({
-        message: "Outbox.enqueue needs a transaction: call it in sql.withTransaction or in an inbox handler"
-      })
-    }
+    const write = writerIn(yield* Effect.context<never>(), requireTransaction(outbox.table))
+    if (write === undefined) return yield* new NoTransaction({ message: outside })
     const { chunks, envelopes } = yield* prepare(schema, Arr.ensure(input), outbox)
-    const [connection, depth] = transaction
-    if (!isLent(connection)) yield* adopt(connection, depth, outbox.table)
-    const write = `SELECT ${outbox.table.sibling("add")}($1, ${outbox.lane})`
-    for (const chunk of chunks) {
-      if (!isLent(connection)) yield* connection.executeValues(write, [chunk])
-      else if (!(yield* connection.executeIfOpen(write, [chunk]))) return yield* escaped()
-    }
+    const add = `SELECT ${outbox.table.sibling("add")}($1, ${outbox.lane})`
+    for (const chunk of chunks)
+      if (!(yield* write(add, [chunk]))) return yield* new NoTransaction({ message: outlived })
     for (const wake of outbox.relays) wake()
     return shapedLike(input, envelopes)
   })
@@ -111,13 +81,13 @@ const toEnqueueError = (cause: unknown): NoTransaction | SqlError => {
   if (withSqlState(cause, "25P01")) {
     return new NoTransaction({ message: "Outbox.enqueueWith needs a transaction: run its statements on an open one" })
   }
-  if (withSqlState(cause, "42P01") ?? withSqlState(cause, "42883")) {
+  if (withSqlState(cause, "42P01", "42883")) {
     const message =
       "The outbox's tables are missing or out of date: start Outbox.layer, or run the SQL of migrationSql()"
     return new SqlError({ cause, message })
   }
   // A refusal of our own function, or a missing privilege. Other errors may quote the payload.
-  const refusal = withSqlState(cause, "P0001") ?? withSqlState(cause, "42501")
+  const refusal = withSqlState(cause, "P0001", "42501")
   return new SqlError({ cause, message: `Failed to enqueue${refusal instanceof Error ? `: ${refusal.message}` : ""}` })
 }
 

@@ -1,5 +1,6 @@
+import type { Migrations } from "../sql/migrate.js"
 import type { Need } from "../sql/privileges.js"
-import type { Migrations, Table } from "../sql/migrate.js"
+import type { Table } from "../sql/Table.js"
 import { version1, version2 } from "./versions.js"
 
 /** What a relay must be allowed to do, beyond what enqueueing needs. */
@@ -26,7 +27,7 @@ export const migrations = (table: Table): Migrations => ({
   needs: ({ name, sibling }) => [
     ["TABLE", name, "SELECT", "INSERT", "UPDATE"],
     ["TABLE", sibling("sources"), "SELECT", "INSERT"],
-    // Either of the first two will do.
+    // Postgres reads a list as any one of them, and reading a sequence needs only one.
     ["SEQUENCE", sibling("asleep"), "USAGE, SELECT", "UPDATE"],
     ["FUNCTION", `${sibling("add")}(text, integer)`, "EXECUTE"],
     ["FUNCTION", `${sibling("lane_of")}(text, name)`, "EXECUTE"]

@@ -4,22 +4,9 @@ import * as Effect from "effect/Effect"
 import { hasProperty, isString } from "effect/Predicate"
 import { toCount } from "../core/options.js"
 import type { Encoded } from "./Publisher.js"
-import { toEncoded } from "./row.js"
 import { Outbox } from "./service.js"
-import type { Lane } from "./table.js"
-
-/** What the Layer's source has in the outbox. */
-export interface Backlog {
-  /** Messages that are neither confirmed nor parked, those behind a parked one included. */
-  readonly size: number
-  /** How long the oldest of them has waited, by the database's clock. */
-  readonly age: Duration.Duration
-  /** Messages that wait for `redrive` or `discard`. */
-  readonly parked: number
-}
-
-/** The result of `backlogSql`. */
-export type BacklogRow = Readonly<Record<keyof Backlog, string>>
+import type { Backlog } from "./Store.js"
+import { type Lane, toEncoded } from "./table.js"
 
 /** Counts a lane, by reading the whole table. */
 export const backlogSql = ({ lane, table }: Lane): string => `
@@ -28,15 +15,14 @@ export const backlogSql = ({ lane, table }: Lane): string => `
   FROM (SELECT enqueued_at, due_at IS DISTINCT FROM 'infinity' AS waiting FROM ${table.name} WHERE lane = ${lane}) AS message`
 
 /** Reads the one row of `backlogSql`. */
-export const toBacklog = ([row]: ReadonlyArray<BacklogRow>): Backlog => ({
-  size: Number(row?.size),
-  age: Duration.seconds(Number(row?.age)),
-  parked: Number(row?.parked)
-})
+export const toBacklog = (rows: ReadonlyArray<ReadonlyArray<unknown>>): Backlog => {
+  const [size = 0, parked = 0, age = 0] = rows.flat().map(Number)
+  return { size, age: Duration.seconds(age), parked }
+}
 
 /** Measures the outbox now. It reads every row; a running relay keeps the same figures in its metrics. */
 export const backlog: Effect.Effect<Backlog, SqlError, Outbox> = Effect.flatMap(Outbox, (outbox) =>
-  Effect.map(outbox.sql.unsafe<BacklogRow>(backlogSql(outbox)).withoutTransform, toBacklog)
+  Effect.map(outbox.sql.unsafe(backlogSql(outbox)).values, toBacklog)
 )
 
 /** A message that the broker refused `maxAttempts` times. Later messages of its ordering key wait behind it. */
@@ -59,13 +45,13 @@ export interface Page {
   readonly after?: string | undefined
 }
 
+type ParkedRow = Readonly<Record<"cursor" | "head" | "payload" | "refusals" | "error" | "millis", string>>
+
 /** Lists the parked messages of the Layer's source, oldest first. */
 export const listParked = (page: Page = {}): Effect.Effect<ReadonlyArray<Parked>, SqlError, Outbox> =>
   Effect.gen(function* () {
     const { lane, sql, table } = yield* Outbox
-    const rows = yield* sql.unsafe<
-      Readonly<Record<"cursor" | "head" | "payload" | "refusals" | "error" | "millis", string>>
-    >(
+    const rows = yield* sql.unsafe<ParkedRow>(
       `SELECT seq::text AS cursor, head::text, payload, refusals::text, last_error AS error,
          (extract(epoch FROM enqueued_at) * 1000)::text AS millis
        FROM ${table.name} WHERE lane = ${lane} AND due_at = 'infinity' AND seq > $1 ORDER BY seq LIMIT $2`,

@@ -3,13 +3,14 @@ import type { SqlError } from "@effect/sql/SqlError"
 import * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
 import * as Layer from "effect/Layer"
+import { watchTransactions } from "../compat/postgres.js"
 import { toCount } from "../core/options.js"
-import { requirePrivileges } from "../sql/privileges.js"
-import { withoutTransaction } from "../compat/sqlContext.js"
 import { checkText } from "../core/text.js"
-import { migrate, script, type Table } from "../sql/migrate.js"
+import { migrate, script } from "../sql/migrate.js"
+import { requirePrivileges } from "../sql/privileges.js"
+import { literal, queryOn } from "../sql/query.js"
+import type { Table } from "../sql/Table.js"
 import type { Encoding } from "./encode.js"
-import { lendFromBegin } from "./lend.js"
 import { migrations, relayNeeds } from "./migrations.js"
 import { type Lane, tableOf } from "./table.js"
 
@@ -63,16 +64,6 @@ export interface Service extends Settings, Lane {
 /** An outbox table in Postgres. `Outbox.layer` provides it. */
 export class Outbox extends Context.Tag("effect-idempotency/Outbox")<Outbox, Service>() {}
 
-const laneOf = (sql: PgClient, table: Table, source: string | undefined): Effect.Effect<number, SqlError> =>
-  sql.withTransaction(
-    Effect.gen(function* () {
-      // Processes that start together must see the lane that the first of them got.
-      yield* sql.unsafe("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
-      const rows = yield* sql.unsafe(`SELECT ${table.sibling("lane_of")}($1, NULL)::text`, [source ?? ""]).values
-      return Number(rows[0]?.[0])
-    })
-  )
-
 /**
  * The outbox, for enqueueing and operating. It publishes nothing until some process also runs `layerRelay` with the
  * same `source`. From its start on, concurrent savepoints take turns in every transaction of the client.
@@ -84,16 +75,15 @@ export const layer = (options: Options): Layer.Layer<Outbox, SqlError, PgClient>
       const settings = settingsOf(options)
       const sql = yield* PgClient
       const table = yield* migrate(sql, migrations(settings.table), options.migrate ?? true)
-      const lane = yield* laneOf(sql, table, settings.source)
-      yield* Effect.scoped(Effect.uninterruptible(Effect.map(sql.reserve, lendFromBegin)))
+      const query = queryOn(sql)
+      // Without a parameter, and so at READ COMMITTED: processes that start together must see the first one's lane.
+      const [row] = yield* query(`SELECT ${table.sibling("lane_of")}(${literal(settings.source ?? "")}, NULL)::text`)
+      yield* watchTransactions(sql)
       // Checked now, so that a relay with the privileges can start while Postgres is down.
-      const check = requirePrivileges(sql, relayNeeds(table))
+      const check = requirePrivileges(query, relayNeeds(table))
       const mayRelay = (yield* Effect.isSuccess(check)) ? Effect.void : check
-      return { ...settings, table, lane, sql, relays: new Set<() => void>(), mayRelay }
-    }).pipe(
-      // A Layer that is built inside a transaction must not lose its tables to a rollback.
-      Effect.mapInputContext(withoutTransaction<PgClient>)
-    )
+      return { ...settings, table, lane: Number(row?.[0]), sql, relays: new Set<() => void>(), mayRelay }
+    })
   )
 
 /** The SQL that creates or upgrades the outbox's tables, for your own migration tool. It is safe to run again. */

@@ -1,4 +1,5 @@
-import { parseTable, type Table } from "../sql/migrate.js"
+import { parseTable, type Table } from "../sql/Table.js"
+import type { Encoded } from "./Publisher.js"
 
 /** Reads the `table` option. */
 export const tableOf = (name: string = "idempotency_outbox"): Table => parseTable(name)
@@ -17,4 +18,12 @@ export interface Lane {
   /** With its schema. */
   readonly table: Table
   readonly lane: number
+}
+
+/** Puts the envelope together from a row's `head` and `payload`. The payload is never parsed. */
+export const toEncoded = (head: string, payload: string, dedupeId?: string): Encoded => {
+  const message = JSON.parse(head) as { -readonly [Field in keyof Encoded]: Encoded[Field] }
+  if (dedupeId !== undefined) message.dedupeId = dedupeId
+  message.body = `${head.slice(0, head.lastIndexOf("}"))},"payload":${payload}}`
+  return message
 }

@@ -1,4 +1,5 @@
-import { refuseToGuess, type Table } from "../sql/migrate.js"
+import { refuseToGuess } from "../sql/migrate.js"
+import type { Table } from "../sql/Table.js"
 import { channel, inRelay, keyOrder } from "./table.js"
 
 // A transaction-local list of the locks to take at commit. Keys share 1,024 locks, because Postgres's lock table is

@@ -1,8 +1,9 @@
+import type { Row } from "../../compat/postgres.js"
 import { type Claim, maxReplyBytes, type Operation, Reply } from "../../core/Backend.js"
 
 type Cell = string | number | null
 
-// No real owner has this name.
+// The owner of a claim that only reads. No real owner has this name.
 const reader = "?"
 
 /** A claim that takes nothing. It is answered with the key's record, or as locked if there is none. */
@@ -41,10 +42,11 @@ export const withinReplyLimit = (lines: string): string => `SELECT CASE
     THEN split_part(line, '|', 1) || '|>|||' ELSE line
   END AS line FROM ${lines} AS lines (line)`
 
-/** Reads the function's lines. An operation without one was accepted. */
-export const toReplies = (operations: ReadonlyArray<Operation>, lines: ReadonlyArray<string>): Array<Reply> => {
+/** Reads the function's lines, one in each row. An operation without one was accepted. */
+export const toReplies = (operations: ReadonlyArray<Operation>, rows: ReadonlyArray<Row>): Array<Reply> => {
   const replies = operations.map((): Reply => Reply.accepted)
-  for (const line of lines) {
+  for (const row of rows) {
+    const line = row[0]!
     const stateAt = line.indexOf("|") + 1
     const fingerprintAt = line.indexOf("|", stateAt + 2) + 1
     const restAt = line.indexOf("|", fingerprintAt) + 1
@@ -65,7 +67,7 @@ const toReply = (
   rest: string
 ): Reply => {
   if (state === ">") return Reply.postponed
-  // Where the row is one that the operation would have changed, it did not get the lock.
+  // The owner's own claim is a row that the operation should have changed. If it did not, the row was locked.
   const isOwnClaim = state === "c" && isOwn
   if (operation._tag === "Release") return isOwnClaim ? Reply.locked : Reply.accepted
   if (state === "-") return Reply.locked

@@ -1,20 +1,16 @@
 import type { SqlError } from "@effect/sql/SqlError"
+import * as Arr from "effect/Array"
 import * as Effect from "effect/Effect"
-import {
-  type Backend,
-  maxReplyBytes,
-  type Operation,
-  Reply,
-  type State,
-  type StoredRecord
-} from "../../core/Backend.js"
+import type { Row, Rows } from "../../compat/postgres.js"
+import { type Backend, maxReplyBytes, type Operation, Reply, type StoredRecord } from "../../core/Backend.js"
 import { failed } from "../../core/failure.js"
+import { arrayLiteral, type Query } from "../../sql/query.js"
+import type { Table } from "../../sql/Table.js"
 import { columnsOf, toReplies, withinReplyLimit } from "./apply.js"
 import { isBadOperation, isContention, isSerializationFailure } from "./errors.js"
-import { arrayLiteral } from "./literal.js"
-import type { Table } from "../../sql/migrate.js"
-import type { Query, Row } from "./query.js"
 import { isLive, lockOf } from "./schema.js"
+
+type Execute = (operations: ReadonlyArray<Operation>) => Effect.Effect<ReadonlyArray<Reply>, SqlError>
 
 /** Two batches keep the server busy while one waits for its commit to flush. */
 export const batchesUnderWay = 2
@@ -32,7 +28,7 @@ const recordColumns = `r.key, ${stateOfRow}, ${epochMillis("r.since")}, ${epochM
 
 const toStored = ([key, state, since, expiresAt, holder, fingerprint, outcome]: Row): StoredRecord => ({
   key: key!,
-  state: state as State,
+  state: state as StoredRecord["state"],
   since: since == null ? undefined : Number(since),
   expiresAt: expiresAt == null ? undefined : Number(expiresAt),
   holder: holder ?? undefined,
@@ -44,14 +40,16 @@ export const makeBackend = (query: Query, table: Table): Backend => {
   // Above READ COMMITTED, batches of different keys conflict. Setting the level means doing without parameters, which
   // is slower, so it waits for the first conflict.
   let mustSetIsolation = false
-  const applyWith = (operations: ReadonlyArray<Operation>, select: (call: string) => string): ReturnType<Query> => {
+  const applyWith = (operations: ReadonlyArray<Operation>, select: (call: string) => string): Rows => {
     const columns = columnsOf(operations)
-    const args = mustSetIsolation ? columns.map(arrayLiteral).join(", ") : "$1, $2, $3, $4, $5, $6"
-    return query(select(`${table.sibling("apply")}(${args})`), mustSetIsolation ? undefined : columns)
+    const text = (args: string): string => select(`${table.sibling("apply")}(${args})`)
+    return mustSetIsolation
+      ? query(text(columns.map(arrayLiteral).join(", ")))
+      : query(text("$1, $2, $3, $4, $5, $6"), columns)
   }
 
-  // Cutting a reply short is too dear for every batch. So one that is far too large is dropped, and asked for again.
-  const apply = (operations: ReadonlyArray<Operation>): ReturnType<Query> =>
+  // `withinReplyLimit` would slow every batch. So it is used only to ask again, after a reply that was far too large.
+  const apply = (operations: ReadonlyArray<Operation>): Rows =>
     operations.length === 1
       ? applyWith(operations, (call) => `SELECT unnest(${call})`)
       : Effect.flatMap(applyWith(operations, unlessTooLarge), (rows) =>
@@ -60,22 +58,13 @@ export const makeBackend = (query: Query, table: Table): Backend => {
             : Effect.succeed(rows)
         )
 
-  const execute = (
-    operations: ReadonlyArray<Operation>,
-    setsIsolation = mustSetIsolation
-  ): Effect.Effect<ReadonlyArray<Reply>, SqlError> =>
-    Effect.matchEffect(
-      Effect.suspend(() => apply(operations)),
-      {
-        onSuccess: (rows) =>
-          Effect.succeed(
-            toReplies(
-              operations,
-              rows.map((row) => row[0]!)
-            )
-          ),
+  const execute: Execute = (operations) =>
+    Effect.suspend(() => {
+      const hasSetIsolation = mustSetIsolation
+      return Effect.matchEffect(apply(operations), {
+        onSuccess: (rows) => Effect.succeed(toReplies(operations, rows)),
         onFailure: (error) => {
-          if (isSerializationFailure(error) && !setsIsolation) {
+          if (isSerializationFailure(error) && !hasSetIsolation) {
             mustSetIsolation = true
             return execute(operations)
           }
@@ -83,13 +72,13 @@ export const makeBackend = (query: Query, table: Table): Backend => {
           if (operations.length === 1) return Effect.succeed([isContention(error) ? Reply.locked : failed(error)])
           return isContention(error) ? aroundLocks(operations) : inHalves(operations)
         }
-      }
-    )
+      })
+    })
 
   const lockedRowsText = `SELECT key FROM ${table.name} WHERE key = ANY ($1)
     EXCEPT SELECT key FROM (SELECT key FROM ${table.name} WHERE key = ANY ($1) FOR UPDATE SKIP LOCKED) free`
 
-  const aroundLocks: typeof execute = (operations) =>
+  const aroundLocks: Execute = (operations) =>
     Effect.gen(function* () {
       const rows = yield* query(lockedRowsText, [operations.map((operation) => operation.key)]).pipe(
         Effect.catchIf(isContention, () => Effect.succeed([]))
@@ -101,12 +90,9 @@ export const makeBackend = (query: Query, table: Table): Backend => {
     })
 
   // Halving finds the operation to blame, and lets the rest through.
-  const inHalves: typeof execute = (operations) => {
+  const inHalves: Execute = (operations) => {
     const middle = operations.length >> 1
-    return Effect.zipWith(execute(operations.slice(0, middle)), execute(operations.slice(middle)), (a, b) => [
-      ...a,
-      ...b
-    ])
+    return Effect.map(Effect.forEach([operations.slice(0, middle), operations.slice(middle)], execute), Arr.flatten)
   }
 
   // A claim in the guard's own transaction is invisible until it commits, but its lock is not.
@@ -119,7 +105,7 @@ export const makeBackend = (query: Query, table: Table): Backend => {
       AND (l.classid::bigint << 32 | l.objid::bigint) = ${lockOf(table, "$1")}
     LIMIT 1`
 
-  // Pages are cut before the state is looked at, so that each statement does bounded work.
+  // A page is cut before its rows are filtered, so that each statement does bounded work. A last row gives the cursor.
   const listText = `WITH page AS MATERIALIZED (
       SELECT *, coalesce(sum(octet_length(outcome)) FILTER (WHERE wanted)
         OVER (ORDER BY key ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING), 0) <= ${maxReplyBytes} AS fits

@@ -1,19 +1,27 @@
-import type { Connection } from "@effect/sql/SqlConnection"
 import type { SqlError } from "@effect/sql/SqlError"
 import * as Arr from "effect/Array"
 import * as Effect from "effect/Effect"
-import { beginWith } from "./beginWith.js"
-import { arrayLiteral } from "./literal.js"
+import { type Connection, type Rows, withSqlState } from "../../compat/postgres.js"
+import { arrayLiteral } from "../../sql/query.js"
 import { isLive } from "./schema.js"
+
+/**
+ * Sends statements that start with BEGIN and set a short `lock_timeout`. When that timeout races the lock's release,
+ * Postgres can report a cancellation (57014) instead, so they are sent again.
+ */
+export const beginWith = (connection: Connection, statements: ReadonlyArray<string>, retries: number = 2): Rows =>
+  Effect.catchAll(connection.runAll(statements), (error) =>
+    retries > 0 && withSqlState(error, "57014")
+      ? Effect.zipRight(connection.run("ROLLBACK"), beginWith(connection, statements, retries - 1))
+      : Effect.fail(error)
+  )
 
 // Small enough that the server is heard from well within the Layer's timeout.
 const keysPerStatement = 64
 
 // A DO block has no parameters and no result, so both travel in a setting. A timeout undoes the block's writes but not
 // its variables, and the loop goes on from the next key.
-const probe = (table: string, keys: ReadonlyArray<string>): string => `BEGIN ISOLATION LEVEL READ COMMITTED;
-SELECT FROM set_config('idempotency.probe', ${arrayLiteral(keys)}, true);
-DO $probe$ DECLARE
+const probe = (table: string): string => `DO $probe$ DECLARE
   keys text[] := current_setting('idempotency.probe');
   locked int[] := '{}';
   i int := 0;
@@ -33,10 +41,7 @@ BEGIN
     END;
   END LOOP;
   PERFORM set_config('idempotency.probe', array_to_string(locked, ' '), true);
-END $probe$;
-SELECT current_setting('idempotency.probe') AS locked; ROLLBACK`
-
-type Results = ReadonlyArray<{ readonly rows: ReadonlyArray<{ readonly locked: string }> }>
+END $probe$`
 
 /**
  * Which keys other transactions are writing. A large batch takes no advisory locks, and Postgres reveals an uncommitted
@@ -48,12 +53,18 @@ export const lockedKeys = (
   keys: ReadonlyArray<string>,
   onProgress: () => void
 ): Effect.Effect<ReadonlySet<string>, SqlError> =>
-  Effect.forEach(Arr.chunksOf(keys, keysPerStatement), (some) =>
-    beginWith(connection, probe(table, some)).pipe(
-      Effect.map((results) => {
-        onProgress()
-        const places = new Set((results as Results).at(-2)!.rows[0]!.locked.split(" ").map(Number))
-        return some.filter((_, index) => places.has(index + 1))
-      })
-    )
-  ).pipe(Effect.map((lists) => new Set(lists.flat())))
+  Effect.gen(function* () {
+    const locked = new Set<string>()
+    for (const some of Arr.chunksOf(keys, keysPerStatement)) {
+      const [row] = yield* beginWith(connection, [
+        "BEGIN ISOLATION LEVEL READ COMMITTED",
+        `SELECT FROM set_config('idempotency.probe', ${arrayLiteral(some)}, true)`,
+        probe(table),
+        "SELECT current_setting('idempotency.probe')",
+        "ROLLBACK"
+      ])
+      onProgress()
+      for (const place of row?.[0]?.match(/\d+/g) ?? []) locked.add(some[Number(place) - 1]!)
+    }
+    return locked
+  })

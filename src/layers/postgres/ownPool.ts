@@ -1,30 +1,18 @@
 import * as PgClient from "@effect/sql-pg/PgClient"
-import type { Connection } from "@effect/sql/SqlConnection"
 import * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
-import * as Exit from "effect/Exit"
 import * as Layer from "effect/Layer"
-import * as Scope from "effect/Scope"
+import type * as Scope from "effect/Scope"
 import { Socket } from "node:net"
+import { type Connection, reserve, type Rows } from "../../compat/postgres.js"
 import { describe } from "../../core/failure.js"
+import { type Query, queryOn, queryOver } from "../../sql/query.js"
+import type { Table } from "../../sql/Table.js"
 import { dropWhenSilent } from "../silence.js"
 import { batchesUnderWay } from "./backend.js"
-import type { Table } from "../../sql/migrate.js"
-import { type Query, queryOn, runOn } from "./query.js"
-
-interface Lease {
-  readonly connection: Connection
-  readonly scope: Scope.CloseableScope
-}
 
 // Going back to the pool between statements costs as much as a statement, so a busy Layer does it only this often.
-const leaseMillis = 100
-
-const identify = (query: Query, table: Table): Effect.Effect<unknown, unknown> =>
-  Effect.map(
-    query("SELECT concat_ws(' ', current_database(), current_user, to_regclass($1)::oid)", [table.name]),
-    (rows) => rows[0]?.[0]
-  )
+const giveBackInterval = "100 millis"
 
 /**
  * A few connections of the Layer's own, made from the client's settings. On the application's pool, busy handlers would
@@ -37,7 +25,9 @@ export const ownPool = (
 ): Effect.Effect<Query, never, Scope.Scope> =>
   Effect.gen(function* () {
     const own = yield* connect(shared.config, timeout)
-    const isSame = (yield* identify(own, table)) === (yield* identify(queryOn(shared), table))
+    const identity = "SELECT concat_ws(' ', current_database(), current_user, to_regclass($1)::oid)"
+    const [ours, theirs] = yield* Effect.forEach([own, queryOn(shared)], (query) => query(identity, [table.name]))
+    const isSame = ours?.[0]?.[0] === theirs?.[0]?.[0]
     return isSame ? own : yield* Effect.fail("they lead to another table or role")
   }).pipe(
     // A pool given to `PgClient.layerFromPool` can have hooks or a password function that its settings do not show.
@@ -51,7 +41,7 @@ export const ownPool = (
 const connect = (settings: PgClient.PgClientConfig, timeout: number): Effect.Effect<Query, unknown, Scope.Scope> =>
   Effect.gen(function* () {
     const running = new Set<{ readonly since: number }>()
-    const isStuck = (): boolean => performance.now() - (running.values().next().value?.since ?? Infinity) > timeout
+    const sockets = new Set<Socket>()
     const layer = PgClient.layer({
       ...settings,
       // One more for the sweeper and for operators. They open on demand.
@@ -59,62 +49,53 @@ const connect = (settings: PgClient.PgClientConfig, timeout: number): Effect.Eff
       minConnections: 0,
       // Longer than the sweeper's pause, so that a quiet Layer does not reconnect for each sweep.
       idleTimeout: settings.idleTimeout ?? "30 seconds",
-      // A connection that has gone silent under a statement must not keep its place in so small a pool.
       stream: () => {
         const stream = settings.stream?.() ?? new Socket()
-        if (!(stream instanceof Socket)) return stream
-        const stop = dropWhenSilent(() => (isStuck() ? stream : undefined), timeout)
-        return stream.on("close", stop)
+        if (stream instanceof Socket) sockets.add(stream.on("close", () => sockets.delete(stream)))
+        return stream
       }
     })
     const sql = Context.get(yield* Layer.build(layer), PgClient.PgClient)
+    // A connection that has gone silent under a statement must not keep its place in so small a pool.
+    const isStuck = (): boolean => performance.now() - (running.values().next().value?.since ?? Infinity) > timeout
+    yield* dropWhenSilent(() => (isStuck() ? sockets : []), timeout)
 
-    const idle: Array<Lease> = []
+    const idle: Array<Connection> = []
+    const hasIdle = yield* Effect.makeLatch()
+    const giveBackIdle = Effect.suspend(() => Effect.forEach(idle.splice(0), (connection) => connection.giveBack))
     let waiting = 0
-    let timer: NodeJS.Timeout | undefined
-    const giveBack = (lease: Lease): Effect.Effect<void> => Scope.close(lease.scope, Exit.void)
-    const giveBackIdle = Effect.suspend(() => {
-      clearTimeout(timer)
-      timer = undefined
-      return Effect.forEach(idle.splice(0), giveBack, { discard: true })
-    })
-    let closed = false
+    let isClosed = false
     yield* Effect.addFinalizer(() => {
-      closed = true
+      isClosed = true
       return giveBackIdle
     })
+    yield* Effect.uninterruptible(Effect.zipRight(hasIdle.close, giveBackIdle)).pipe(
+      Effect.delay(giveBackInterval),
+      hasIdle.whenOpen,
+      Effect.forever,
+      Effect.interruptible,
+      Effect.forkScoped
+    )
 
-    const newLease = Effect.flatMap(Scope.make(), (scope) => {
-      waiting++
-      return Scope.extend(sql.reserve, scope).pipe(
-        Effect.map((connection): Lease => ({ connection, scope })),
-        Effect.ensuring(Effect.sync(() => waiting--))
-      )
-    })
-
-    const run = (lease: Lease, ...[text, params]: Parameters<Query>): ReturnType<Query> => {
+    const useThenKeep = (connection: Connection, use: (connection: Connection) => Rows): Rows => {
       const statement = { since: performance.now() }
       running.add(statement)
-      return Effect.matchCauseEffect(runOn(lease.connection, text, params), {
-        onFailure: (cause) => {
-          running.delete(statement)
-          return Effect.zipRight(giveBack(lease), Effect.failCause(cause))
-        },
-        onSuccess: (rows) => {
-          running.delete(statement)
-          if (waiting > 0 || closed) return Effect.as(giveBack(lease), rows)
-          idle.push(lease)
-          timer ??= setTimeout(() => Effect.runFork(giveBackIdle), leaseMillis).unref()
-          return Exit.succeed(rows)
-        }
+      return Effect.flatMap(Effect.exit(use(connection)), (exit) => {
+        running.delete(statement)
+        if (exit._tag === "Failure" || waiting > 0 || isClosed) return Effect.zipRight(connection.giveBack, exit)
+        idle.push(connection)
+        hasIdle.unsafeOpen()
+        return exit
       })
     }
 
-    return (text, params) =>
+    return queryOver((use) =>
       Effect.suspend(() => {
-        const lease = idle.pop()
-        return lease === undefined
-          ? Effect.flatMap(newLease, (made) => run(made, text, params))
-          : run(lease, text, params)
+        const kept = idle.pop()
+        if (kept !== undefined) return useThenKeep(kept, use)
+        waiting++
+        const stopWaiting = Effect.sync(() => waiting--)
+        return Effect.flatMap(Effect.ensuring(reserve(sql), stopWaiting), (connection) => useThenKeep(connection, use))
       })
+    )
   })

@@ -1,4 +1,5 @@
-import type { Migrations, Table } from "../../sql/migrate.js"
+import type { Migrations } from "../../sql/migrate.js"
+import type { Table } from "../../sql/Table.js"
 
 /** Whether the row `r` still counts at `at`. */
 export const isLive = (at: string): string => `coalesce(r.lapses_at, r.expires_at, 'infinity') > ${at}`

@@ -1,7 +1,8 @@
 import type { SqlError } from "@effect/sql/SqlError"
 import * as Effect from "effect/Effect"
-import type { Table } from "../../sql/migrate.js"
-import type { Query } from "./query.js"
+import type { Rows } from "../../compat/postgres.js"
+import type { Query } from "../../sql/query.js"
+import type { Table } from "../../sql/Table.js"
 
 const batchSize = 2000
 const sampledPages = 64
@@ -19,7 +20,7 @@ export const sweep = (query: Query, table: Table): Effect.Effect<void, SqlError>
   const percent = `least(100, ${sampledPages * 100 * 8192}.0 / greatest(1, pg_relation_size('${table.name}')))`
   const lapsed = deleteSome(table, `${table.name} TABLESAMPLE SYSTEM (${percent}) WHERE lapses_at <= now()`)
   // Left to finish if the Layer closes: cancelling a statement needs another connection, and keeps its own.
-  const run = (text: string): ReturnType<Query> => Effect.disconnect(Effect.uninterruptible(query(text)))
+  const run = (text: string): Rows => Effect.disconnect(Effect.uninterruptible(query(text)))
   return run(expired).pipe(
     Effect.repeat({ while: (rows) => Number(rows[0]?.[0]) === batchSize }),
     Effect.zipRight(run(lapsed)),

@@ -1,9 +1,9 @@
-import calculateSlot from "cluster-key-slot"
 import type * as Effect from "effect/Effect"
 import type { Cluster, Redis } from "ioredis"
+import { masterOf } from "../../compat/ioredis.js"
+import { Promised } from "../../compat/Promised.js"
 import { type Backend, maxReplyBytes, type Operation, Reply, type StoredRecord } from "../../core/Backend.js"
 import { failed } from "../../core/failure.js"
-import { Promised } from "../../compat/Promised.js"
 import { type TimedRecord, toArguments, toReplies, toStored } from "./record.js"
 import * as scripts from "./scripts.js"
 
@@ -19,7 +19,8 @@ export const masters = (client: Client): ReadonlyArray<Redis> =>
 
 const address = (node: Redis): string => `${node.options.host}:${node.options.port}`
 
-const attempt = <A>(run: () => Promise<A>): Effect.Effect<A, unknown> => new Promised(run)
+/** Runs a promise of ioredis's, and fails with its error as it is. */
+export const attempt = <A>(run: () => Promise<A>): Effect.Effect<A, unknown> => new Promised(run)
 
 // Not ioredis's defineCommand, which would add methods to a client that the user owns.
 const evaluate = <A>(client: Client, script: scripts.Script, keyCount: number, args: Array<string>): Promise<A> =>
@@ -118,9 +119,7 @@ export const makeBackend = (client: Client): Backend => {
           () => applyInPipelines(client, operations)
         )
       ),
-    batching: {
-      lane: isCluster(client) ? (key) => client.slots[calculateSlot(keyPrefix + key)]?.[0] ?? "" : undefined
-    },
+    batching: { lane: isCluster(client) ? (key) => masterOf(client, keyPrefix + key) : undefined },
     inspect: (key) => attempt(async () => (await readTogether([key]))[0]),
     list,
     forget: (key, force) => attempt(() => evaluate(client, scripts.forget, 1, [key, force ? "force" : ""]))

@@ -1,46 +1,48 @@
+import * as Effect from "effect/Effect"
 import type { Redis } from "ioredis"
 import { describe } from "../../core/failure.js"
-import type { Client } from "./backend.js"
-import * as scripts from "./scripts.js"
+import { attempt, type Client } from "./backend.js"
+import { denied } from "./scripts.js"
 
 const acceptRisk = "pass allowEviction: true"
 
-/** Rejects unless the server is known to keep its keys. It asks INFO, because hosted servers often deny CONFIG. */
-export const refuseEviction = async (node: Redis): Promise<void> => {
-  const info = await node.info("memory").catch((error: Error) => {
-    if (error.name !== "ReplyError") throw error
-    return ""
+const isRefusal = (error: unknown): boolean => error instanceof Error && error.name === "ReplyError"
+
+/** Fails unless the server is known to keep its keys. It asks INFO, because hosted servers often deny CONFIG. */
+export const refuseEviction = (node: Redis): Effect.Effect<void, unknown> =>
+  Effect.gen(function* () {
+    const info = yield* attempt(() => node.info("memory")).pipe(Effect.catchIf(isRefusal, () => Effect.succeed("")))
+    const policy = /^maxmemory_policy:(\S+)/m.exec(info)?.[1]
+    if (policy === "noeviction" || /^maxmemory:0\s/m.test(info)) return
+    yield* Effect.fail(
+      policy === undefined
+        ? `Redis's INFO does not give its eviction policy, or is denied, so it is unknown whether it may evict keys and let handlers run twice. Check with your provider that it never evicts, and then ${acceptRisk}`
+        : `Redis has a memory limit and maxmemory-policy ${policy}, so it may evict keys and let handlers run twice. Set the policy to noeviction, or ${acceptRisk}`
+    )
   })
-  const policy = /^maxmemory_policy:(\S+)/m.exec(info)?.[1]
-  if (policy === "noeviction" || /^maxmemory:0\s/m.test(info)) return
-  throw new Error(
-    policy === undefined
-      ? `Redis's INFO does not give its eviction policy, or is denied, so it is unknown whether it may evict keys and let handlers run twice. Check with your provider that it never evicts, and then ${acceptRisk}`
-      : `Redis has a memory limit and maxmemory-policy ${policy}, so it may evict keys and let handlers run twice. Set the policy to noeviction, or ${acceptRisk}`
+
+/** Whether this is one node of a cluster whose other nodes hold some of the keys. Any other server refuses the command. */
+export const hasOtherShards = (node: Redis): Effect.Effect<boolean> =>
+  attempt(() => node.cluster("INFO")).pipe(
+    Effect.match({ onFailure: () => false, onSuccess: (info) => Number(/^cluster_size:(\d+)/m.exec(info)?.[1]) > 1 })
   )
-}
 
-/** Whether this is one node of a cluster whose other nodes hold some of the keys. */
-export const hasOtherShards = async (node: Redis): Promise<boolean> => {
-  // A server that is no cluster refuses the command.
-  const info = await node.cluster("INFO").catch(() => "")
-  return Number(/^cluster_size:(\d+)/m.exec(info)?.[1]) > 1
-}
-
-/** Rejects unless the user may run every command that a guarded call needs, and names those that it may not. */
-export const checkPrivileges = async (client: Client): Promise<void> => {
-  const key = "idempotency:start"
-  const denied = await client
-    .eval(scripts.denied.source, 1, key)
-    .then((commands) => client.evalsha(scripts.denied.sha, 1, key).then(() => commands as Array<string>))
-    .catch((error: unknown) => {
-      // Anything else, such as a cluster that is failing over, will pass.
-      if (!/^(NOPERM|ERR unknown command)/.test(describe(error))) return []
-      throw new Error(
-        `The Redis user needs EVAL and EVALSHA on keys that start with "idempotency:" (${describe(error)})`
-      )
+/** Fails unless the user may run every command that a guarded call needs, and names those that it may not. */
+export const checkPrivileges = (client: Client): Effect.Effect<void, string> =>
+  attempt(() => client.eval(denied.source, 1, "idempotency:start") as Promise<Array<string>>).pipe(
+    Effect.zipLeft(attempt(() => client.evalsha(denied.sha, 1, "idempotency:start"))),
+    Effect.matchEffect({
+      // Any other error, such as that of a cluster which is failing over, will pass.
+      onFailure: (error) =>
+        /^(NOPERM|ERR unknown command)/.test(describe(error))
+          ? Effect.fail(
+              `The Redis user needs EVAL and EVALSHA on keys that start with "idempotency:" (${describe(error)})`
+            )
+          : Effect.void,
+      onSuccess: (commands) => {
+        const grant = `ACL SETUSER <user> +${commands.join(" +").toLowerCase()}`
+        const advice = `The Redis user may not run ${commands.join(", ")}. Allow that with ${grant}`
+        return commands.length === 0 ? Effect.void : Effect.fail(advice)
+      }
     })
-  if (denied.length === 0) return
-  const grant = denied.map((command) => `+${command.toLowerCase()}`).join(" ")
-  throw new Error(`The Redis user may not run ${denied.join(", ")}. Allow that with ACL SETUSER <user> ${grant}`)
-}
+  )

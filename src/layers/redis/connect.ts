@@ -3,19 +3,21 @@ import * as Redacted from "effect/Redacted"
 import type * as Scope from "effect/Scope"
 import { Cluster, Redis } from "ioredis"
 import { once } from "node:events"
+import { awaitedSockets } from "../../compat/ioredis.js"
 import { dropWhenSilent } from "../silence.js"
-import type { Client } from "./backend.js"
+import { type Client, isCluster } from "./backend.js"
 
-const owned = <C extends Client>(make: () => C): Effect.Effect<C, never, Scope.Scope> =>
+const owned = <C extends Client>(make: () => C, timeout: number): Effect.Effect<C, never, Scope.Scope> =>
   Effect.acquireRelease(
     // Callers get these errors as StorageError; unheard, ioredis would print each one.
     Effect.sync(() => make().on("error", () => {}) as C),
     (client) => Effect.sync(() => client.disconnect())
+  ).pipe(
+    // What ioredis's socketTimeout does, without its timer for every command.
+    Effect.tap((client: Client) =>
+      dropWhenSilent(() => awaitedSockets(isCluster(client) ? client.nodes() : [client]), timeout)
+    )
   )
-
-// What ioredis's socketTimeout does, without its timer for every command.
-const watchForSilence = (node: Redis, timeout: number): (() => void) =>
-  dropWhenSilent(() => (node.commandQueue.length > 0 ? node.stream : undefined), timeout)
 
 /** A connection of the Layer's own. It is replaced when it goes silent, or when its server becomes a replica. */
 export const open = (
@@ -23,7 +25,7 @@ export const open = (
   keyPrefix: string,
   timeout: number
 ): Effect.Effect<Redis, never, Scope.Scope> =>
-  Effect.gen(function* () {
+  owned(() => {
     // ioredis would take anything else, an unset variable included, to mean localhost.
     const url = String(Redacted.isRedacted(address) ? Redacted.value(address) : address)
       .trim()
@@ -34,11 +36,8 @@ export const open = (
       )
     }
     const reconnectOnError = (error: Error): boolean => error.message.includes("READONLY")
-    const client = yield* owned(() => new Redis(url, { lazyConnect: true, keyPrefix, reconnectOnError }))
-    const stop = watchForSilence(client, timeout)
-    yield* Effect.addFinalizer(() => Effect.sync(stop))
-    return client
-  })
+    return new Redis(url, { lazyConnect: true, keyPrefix, reconnectOnError })
+  }, timeout)
 
 /** A client for the whole cluster that `node` belongs to, in its place. Dropping a silent link makes it look for a failover. */
 export const openCluster = (node: Redis, timeout: number): Effect.Effect<Cluster, never, Scope.Scope> =>
@@ -51,13 +50,14 @@ export const openCluster = (node: Redis, timeout: number): Effect.Effect<Cluster
       // A certificate names the host, so it must not be replaced with its address.
       dnsLookup: (hostname, found) => found(null, hostname),
       redisOptions: { password, tls, username }
-    }).on("+node", (added: Redis) => added.once("end", watchForSilence(added, timeout)))
-  })
+    })
+  }, timeout)
 
-export const ready = async (client: Client, signal: AbortSignal): Promise<void> => {
-  if (client.status === "ready") return
-  if (client.status === "end") throw new Error("the Redis client is closed")
-  // A failure to connect says more as the client's error event, which rejects the wait below.
-  if (client.status === "wait") client.connect().catch(() => {})
-  await once(client, "ready", { signal })
-}
+/** Waits until the client has connected, or fails with the reason why it could not. */
+export const ready = (client: Client): Effect.Effect<unknown, unknown> =>
+  Effect.tryPromise(async (signal) => {
+    if (client.status === "end") throw new Error("the Redis client is closed")
+    // A failure to connect says more as the client's error event, which rejects the wait below.
+    if (client.status === "wait") client.connect().catch(() => {})
+    if (client.status !== "ready") await once(client, "ready", { signal })
+  })

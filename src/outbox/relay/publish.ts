@@ -1,11 +1,21 @@
 import * as Cause from "effect/Cause"
 import * as Effect from "effect/Effect"
+import { backoff } from "../../core/backoff.js"
 import { type Outcome, outcomeOfError, type Service, Unavailable } from "../Publisher.js"
-import type { Row } from "../row.js"
-import type { Results } from "./settle.js"
+import type { Failure, Results, Row } from "../Store.js"
+import type { RelaySettings } from "./options.js"
 
-// After this long a batch is settled as it stands, so that one long key does not hold the batch's other keys.
-const turnMillis = 250
+// No wave starts after this long, so that one key with many messages does not hold up the batch's other keys.
+const lastWaveAt = 250
+// When the broker is back, no message should sleep on for long.
+const maxOutageBackoff = 5000
+
+const retryIn = (row: Row, error: Failure["error"], settings: RelaySettings): number | null => {
+  const isRefusal = error._tag === "Unsendable"
+  if (isRefusal && row.refusals + 1 >= settings.maxAttempts) return null
+  const max = isRefusal ? settings.maxBackoff : Math.min(settings.maxBackoff, maxOutageBackoff)
+  return backoff({ min: settings.minBackoff, max }, row.failures)
+}
 
 /** Cuts rows into waves: the first has every key's first message, and every message without a key. */
 const toWaves = (rows: ReadonlyArray<Row>): ReadonlyArray<ReadonlyArray<Row>> => {
@@ -33,10 +43,11 @@ const toCalls = (wave: ReadonlyArray<Row>): ReadonlyArray<ReadonlyArray<Row>> =>
  */
 export const publishBatch = (
   publisher: Service,
-  timeout: number,
+  settings: RelaySettings,
   rows: ReadonlyArray<Row>,
   results: Results
 ): Effect.Effect<void> => {
+  const timeout = settings.publishTimeout
   const failedKeys = new Set<string | undefined>()
   const unanswered = new Set<ReadonlyArray<Row>>()
 
@@ -45,7 +56,8 @@ export const publishBatch = (
     part.forEach((row, index) => {
       const outcome = outcomeAt(index)
       if (outcome === "confirmed") return void results.confirmed.push(row)
-      results.failed.push({ row, error: outcomeOfError(outcome) })
+      const error = outcomeOfError(outcome)
+      results.failed.push({ row, error, retryIn: retryIn(row, error, settings) })
       failedKeys.add(row.keyHash)
     })
   }
@@ -75,16 +87,16 @@ export const publishBatch = (
       const calls = toCalls(wave.filter((row) => !failedKeys.has(row.keyHash)))
       if (calls[0] === undefined) return
       yield* calls.length === 1 ? call(calls[0]) : Effect.forEach(calls, call, { concurrency: "unbounded" })
-      if (clock.unsafeCurrentTimeMillis() - started > turnMillis) return
+      if (clock.unsafeCurrentTimeMillis() - started > lastWaveAt) return
     }
   })
 
   return publishWaves.pipe(
     // A publisher that ignores interruption is left behind.
     Effect.disconnect,
-    // One timer serves every wave, since the last starts within the turn.
+    // One timer serves every wave, since none starts after `lastWaveAt`.
     Effect.timeoutFail({
-      duration: turnMillis + timeout,
+      duration: lastWaveAt + timeout,
       onTimeout: () => new Unavailable({ message: `The broker did not confirm within publishTimeout (${timeout} ms)` })
     }),
     Effect.catchAllCause((cause) => Effect.sync(() => unanswered.forEach((part) => recordFailure(part, cause))))

@@ -5,7 +5,7 @@ import { hash, randomUUID } from "node:crypto"
 import pg from "pg"
 import { afterAll, beforeAll, describe, expect, it, onTestFinished } from "vitest"
 import { type Server, startPostgres } from "../../../scripts/servers/index.js"
-import { claimSql, type Target } from "../../../src/outbox/relay/claim.js"
+import { claimSql, type Target } from "../../../src/outbox/postgres/claim.js"
 import { relaySettingsOf } from "../../../src/outbox/relay/options.js"
 import { tableOf } from "../../../src/outbox/table.js"
 import {
@@ -136,7 +136,7 @@ it("reports a key that it is asked to follow while a batch has it, so that the k
       const sql = yield* PgClient.PgClient
       const claim = (target: Target) =>
         sql
-          .unsafe(claimSql({ table: tableOf(table), lane: 0 }, relaySettingsOf({}), randomUUID(), target))
+          .unsafe(claimSql({ table: tableOf(table), lane: 0 }, relaySettingsOf({}), randomUUID(), target).join(";"))
           .raw.pipe(Effect.map((results) => JSON.parse(results.at(-1).rows[0].claimed)))
       yield* send("a/1")
       const [{ key_hash }] = yield* query(`SELECT key_hash::text FROM ${table}`)
@@ -158,7 +158,7 @@ it.each<Target>([
   const client = new pg.Client(postgres.url)
   await client.connect()
   onTestFinished(() => client.end())
-  const claim = claimSql({ table: tableOf(table), lane: 0 }, relaySettingsOf({}), randomUUID(), target)
+  const claim = claimSql({ table: tableOf(table), lane: 0 }, relaySettingsOf({}), randomUUID(), target).join(";")
   await client.query(`${claim}; ANALYZE ${table}, ${table}_claims`)
   await client.query(`UPDATE pg_class SET reltuples = 1e9 WHERE relname LIKE '${table}%' AND relkind IN ('r', 'i')`)
   const results = await client.query(`SET work_mem = '64kB'; ${claim.replace("WITH live", "EXPLAIN WITH live")}`)

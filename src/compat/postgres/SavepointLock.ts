@@ -9,8 +9,8 @@ export interface Savepoint {
 
 /** One statement's use of the connection. */
 export interface Turn {
+  /** The innermost savepoint that the statement is sent from. */
   readonly from: Savepoint | undefined
-  onStart: (() => void) | undefined
 }
 
 // A savepoint that sends nothing for this long may be waiting for the very statement that it holds up.
@@ -23,22 +23,22 @@ const isWithin = (inner: Savepoint | undefined, outer: Savepoint): boolean =>
  * Gives a connection to one statement at a time. A rollback undoes everything sent since its savepoint, whichever fiber
  * sent it, so statements from outside an open savepoint wait until it ends.
  */
-export class Turns {
+export class SavepointLock {
   /** Each is within the one before it. */
-  readonly #open: Array<Savepoint> = []
-  readonly #waiting = new Set<Turn>()
+  #open: Array<Savepoint> = []
+  readonly #waiting = new Map<Turn, () => void>()
   #current: Turn | undefined
   #timer: NodeJS.Timeout | undefined
 
   /** Ends when the turn starts. Follow it with `end`, also if it is interrupted. */
   await(turn: Turn): Effect.Effect<void> {
     if (this.#current === undefined && this.#admits(turn)) {
-      this.#start(turn)
+      this.#current = turn
+      this.#stopTimer()
       return Effect.void
     }
     return Effect.async((resume) => {
-      turn.onStart = () => resume(Effect.void)
-      this.#waiting.add(turn)
+      this.#waiting.set(turn, () => resume(Effect.void))
       this.#advance()
     })
   }
@@ -55,15 +55,9 @@ export class Turns {
     this.#open.push(savepoint)
   }
 
-  close(savepoint: Savepoint): void {
-    const index = this.#open.indexOf(savepoint)
-    if (index >= 0) this.#open.splice(index, 1)
-    this.#advance()
-  }
-
-  /** The transaction is over, so no savepoint holds anything up. */
-  closeAll(): void {
-    this.#open.length = 0
+  /** Stops one savepoint from holding up other statements, or all of them once the transaction is over. */
+  close(savepoint: Savepoint | "all"): void {
+    this.#open = this.#open.filter((each) => savepoint !== "all" && each !== savepoint)
     this.#advance()
   }
 
@@ -72,31 +66,22 @@ export class Turns {
     return innermost === undefined || isWithin(from, innermost)
   }
 
-  #start(turn: Turn): void {
-    this.#stopTimer()
-    this.#current = turn
-    turn.onStart?.()
-  }
-
-  #next(): Turn | undefined {
-    for (const turn of this.#waiting) if (this.#admits(turn)) return turn
-    return undefined
-  }
-
   #advance(): void {
     if (this.#waiting.size === 0) return this.#stopTimer()
     if (this.#current !== undefined) return
-    const next = this.#next()
-    // Real time, since a TestClock that nobody advances would leave a deadlock standing.
-    if (next === undefined) this.#timer ??= setTimeout(() => this.#overtake(), patienceMillis)
-    else {
-      this.#waiting.delete(next)
-      this.#start(next)
+    for (const [turn, start] of this.#waiting) {
+      if (!this.#admits(turn)) continue
+      this.#waiting.delete(turn)
+      this.#current = turn
+      this.#stopTimer()
+      return start()
     }
+    // Real time, since a TestClock that nobody advances would leave a deadlock standing.
+    this.#timer ??= setTimeout(() => this.#overtake(), patienceMillis)
   }
 
   #overtake(): void {
-    while (this.#next() === undefined) this.#open.pop()!.state = "overtaken"
+    while (![...this.#waiting.keys()].some((turn) => this.#admits(turn))) this.#open.pop()!.state = "overtaken"
     this.#advance()
   }
 

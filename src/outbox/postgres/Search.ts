@@ -1,30 +1,23 @@
 import * as Iterable from "effect/Iterable"
-import type { Table } from "../../sql/migrate.js"
-import { type Claimed, keyFrom, type KeyPlaces, places, type Target } from "./claim.js"
-import type { Results } from "./settle.js"
-
-/** A key and a place in it, as a query gives them. */
-export interface PlaceRow {
-  readonly hash: string
-  readonly seq: string
-}
+import type { Results } from "../Store.js"
+import type { Claimed, KeyPlaces, Target } from "./claim.js"
 
 /** A batch that has been settled. */
-export interface Settled {
+interface Settled {
   readonly target: Target
   readonly claimed: Claimed
   readonly results: Results
 }
 
-// Going back to the start may take one part in this many of the database's time, and happens at least this often.
+// Scanning from the start again may use one part in `restartShare` of the database's time, but is never put off longer
+// than `longestRestartWait`.
 const restartShare = 30
 const longestRestartWait = 10_000
 const maxStuckKeys = 1000
 const maxPassedBatches = 16
-const shelveRows = 2000
 const maxDepth = 10
-// Between scans, for each batch's worth of keys that wait.
-const followTurns = 3
+// How many claims follow keys between two scans, for each batch's worth of keys that wait.
+const followsPerScan = 3
 
 /**
  * Where a relay looks next. It holds only hints: rows are picked by their state, and a relay that forgot all this
@@ -39,7 +32,7 @@ export class Search {
   readonly #batchSize: number
   #after = "0"
   #frontier = "0"
-  /** The server's time for the fruitless part of this pass, and when the last of that was. */
+  /** Milliseconds that this pass has spent stepping over rows that it could not take, and when it last did so. */
   #wasted = 0
   #wastedAt = 0
   #starting = true
@@ -65,13 +58,13 @@ export class Search {
   }
 
   /**
-   * Scanning and following keys take turns, so that neither starves the other. A scan can find ten times the keys that a
-   * deep batch finishes, so following gets more turns as they pile up.
+   * Scans alternate with following keys, so that neither starves the other. A scan can find ten times as many keys as
+   * one claim can follow, so the more keys wait, the more claims follow them.
    */
   next(now: number): Target {
     this.#undecided ??= []
     const frontier = this.#frontier
-    if (this.#followsSinceScan++ < (followTurns * this.#toFollow.size) / this.#batchSize) {
+    if (this.#followsSinceScan++ < (followsPerScan * this.#toFollow.size) / this.#batchSize) {
       const keys = take(this.#toFollow, Math.max(1, Math.floor(this.#batchSize / this.#depth)))
       return { _tag: "Keys", keys, frontier }
     }
@@ -93,7 +86,7 @@ export class Search {
       if (this.#skip.size < maxStuckKeys) this.#skip.add(key)
       if (this.#toShelve.size < maxStuckKeys && !this.#toShelve.has(key)) this.#toShelve.set(key, seq)
     }
-    // Other relays' keys are never taken out.
+    // A key leaves this set when our own batch of it settles, so the keys of other relays' batches would pile up.
     if (this.#passed.size > maxPassedBatches * this.#batchSize) this.#passed.clear()
     for (const key of claimed.passed) this.#passed.add(key)
     for (const batch of this.#undecided ?? []) this.#follow(batch)
@@ -111,8 +104,8 @@ export class Search {
   }
 
   /**
-   * Takes note of what became of a batch. Deep batches look up fewer keys, and leave the other keys to batches that
-   * overlap. Wide ones suit short keys and a slow broker. So a batch goes one deeper than the last got.
+   * Takes note of what became of a batch. Following few keys, many messages each, saves look-ups, but a key's messages
+   * are sent one by one. So the next batch asks each key for one more message than the broker confirmed in this one.
    */
   settled(batch: Settled): void {
     const { results, target } = batch
@@ -123,7 +116,7 @@ export class Search {
     else this.#undecided.push(batch)
   }
 
-  /** Remembers a batch's keys that may have more rows behind the scan. Those past the bound wait for its next pass. */
+  /** Remembers a batch's keys that may have more rows behind the scan. When too many wait, its next pass finds them. */
   #follow({ claimed, results: { confirmed, failed }, target }: Settled): void {
     const advanced = new Map<string, string>()
     for (const { keyHash, seq } of confirmed) if (keyHash !== undefined) advanced.set(keyHash, seq)
@@ -136,14 +129,19 @@ export class Search {
     }
   }
 
+  /** Whether some stuck key has rows that every scan has to step over. */
+  get hasStuck(): boolean {
+    return this.#toShelve.size > 0
+  }
+
   /** The stuck keys to shelve next. */
   takeStuck(): KeyPlaces {
     return take(this.#toShelve, 100)
   }
 
   /** Remembers how far shelving got. */
-  shelved(keys: ReadonlyArray<PlaceRow>): void {
-    for (const { hash, seq } of keys) this.#toShelve.set(hash, seq)
+  shelved(keys: KeyPlaces): void {
+    for (const [key, seq] of keys) this.#toShelve.set(key, seq)
   }
 }
 
@@ -152,24 +150,3 @@ const take = (keys: Map<string, string>, count: number): KeyPlaces => {
   for (const [key] of taken) keys.delete(key)
   return taken
 }
-
-/**
- * Takes a bounded number of stuck keys' rows out of the scan's way, and gives a `PlaceRow` for each key that may have
- * more. A key's last row always stays ready. It leads the scan to the key however that comes unstuck, so nothing ever
- * has to be put back.
- */
-export const shelveSql = (table: Table, keys: KeyPlaces): string => `
-  WITH behind AS MATERIALIZED (
-    SELECT hash, seqs FROM ${places(keys)}, LATERAL (SELECT ARRAY(
-      SELECT seq FROM ${table.name} WHERE ${keyFrom("hash", "place.seq")}
-      LIMIT ${Math.ceil(shelveRows / keys.length)}
-    ) AS seqs OFFSET 0) AS next
-  ),
-  shelved AS (
-    UPDATE ${table.name} SET due_at = NULL WHERE seq = ANY (ARRAY(
-      SELECT seq FROM ${table.name}
-      WHERE seq = ANY (ARRAY(SELECT unnest(seqs[:cardinality(seqs) - 1]) FROM behind)) AND (due_at = '-infinity') IS TRUE
-      FOR UPDATE SKIP LOCKED
-    ))
-  )
-  SELECT hash::text, seqs[cardinality(seqs)]::text AS seq FROM behind WHERE cardinality(seqs) > 1`

@@ -1,8 +1,12 @@
-import type { Table } from "../../sql/migrate.js"
-import { pack } from "../row.js"
+import { literal } from "../../sql/query.js"
+import type { RelaySettings } from "../relay/options.js"
 import { keyOrder, type Lane } from "../table.js"
-import { bigints, interval, textLiteral } from "./database.js"
-import type { RelaySettings } from "./options.js"
+
+/** Integers that came from Postgres, as an SQL array. */
+export const bigints = (values: ReadonlyArray<string>): string => `'{${values.join(",")}}'::bigint[]`
+
+/** An SQL interval. */
+export const interval = (millis: number | string): string => `${millis} * interval '1 millisecond'`
 
 /** Ordering keys, by hash, each with a `seq` that marks a place in that key. */
 export type KeyPlaces = ReadonlyArray<readonly [keyHash: string, seq: string]>
@@ -29,7 +33,7 @@ interface Keys {
 export interface Claimed {
   readonly count: number
   readonly bytes: number
-  /** The last ready row that was dealt with. */
+  /** The last ready row that the scan took or stepped over. */
   readonly reached: string | null
   /** Whether no ready row lies beyond it. */
   readonly atEnd: boolean
@@ -66,6 +70,7 @@ const claimedKeys = "SELECT unnest(key_hashes) FROM live"
 const isFree = (busyKeys: string): string =>
   `CASE WHEN key_hash IS NULL THEN ${notAmong("seq", "SELECT unnest(seqs) FROM live")} ELSE ${notAmong("key_hash", busyKeys)} END`
 
+// `due` is the retries, `span` the next ready rows, and `ready` those of them that no other batch has.
 // `span` bounds the work of one claim, and is read only as far as `ready` needs. Retries get half a batch at most.
 // A key is `blocked` if it may have an earlier row than those found, and is then read from its head.
 // `crossed` has a LIMIT because a filter on `seq` alone would read the rest of `span`.
@@ -123,9 +128,14 @@ const started = "effect_idempotency.claim_started"
  * turns to claim. Whichever of a key's rows the search came across, the batch gets that key's first rows, and none
  * while the very first waits for a retry. So order depends neither on where the search began nor on claims.
  */
-export const claimSql = ({ lane, table }: Lane, settings: RelaySettings, token: string, target: Target): string => `
-  SELECT set_config('${started}', ${clockMillis}::text, true) FROM pg_advisory_xact_lock(${textLiteral(table.name)}::regclass::oid::int, ${lane});
-  WITH live AS MATERIALIZED (SELECT seqs, key_hashes FROM ${table.sibling("claims")} WHERE expires_at > now()),
+export const claimSql = (
+  { lane, table }: Lane,
+  settings: RelaySettings,
+  token: string,
+  target: Target
+): Array<string> => [
+  `SELECT set_config('${started}', ${clockMillis}::text, true) FROM pg_advisory_xact_lock(${literal(table.name)}::regclass::oid::int, ${lane})`,
+  `WITH live AS MATERIALIZED (SELECT seqs, key_hashes FROM ${table.sibling("claims")} WHERE expires_at > now()),
   ${target._tag === "Scan" ? scan({ lane, table }, settings.batchSize, target) : follow(settings.batchSize, target)},
   heads AS MATERIALIZED (
     SELECT hash, seen, quota, head.* FROM wanted, LATERAL (
@@ -158,26 +168,4 @@ export const claimSql = ({ lane, table }: Lane, settings: RelaySettings, token: 
     'cost', ${clockMillis} - current_setting('${started}')::numeric
   )::text AS claimed
   FROM batch, cut, progress`
-
-/**
- * Reads a claim's rows in order. It is a statement of its own, so that no lock is held while they travel.
- * Appending nothing to `seqs` fetches the array from TOAST once.
- */
-export const readSql = (table: Table, token: string): string => `
-  SELECT ${pack} FROM (
-    SELECT * FROM ${table.name}
-    WHERE seq = ANY ((SELECT seqs || '{}' FROM ${table.sibling("claims")} WHERE token = '${token}')::bigint[]) ORDER BY seq
-  ) AS message`
-
-/** The token of an empty claim that a lane's relays keep alive, to show that the lane has one. */
-export const presenceOf = (lane: string | number): string => `lpad(to_hex(${lane}), 32, '0')::uuid`
-
-/** Extends those of these claims that have not lapsed, and clears away what dead relays left. */
-export const renewSql = ({ lane, table }: Lane, settings: RelaySettings, tokens: Iterable<string>): string => `
-  INSERT INTO ${table.sibling("claims")} AS claim VALUES (${presenceOf(lane)}, now() + ${interval(settings.claimTtl)}, '{}', '{}')
-  ON CONFLICT (token) DO UPDATE SET expires_at = greatest(claim.expires_at, excluded.expires_at);
-  UPDATE ${table.sibling("claims")} SET expires_at = now() + ${interval(settings.claimTtl)}
-  WHERE token = ANY ('{${[...tokens].join(",")}}') AND expires_at > now();
-  DELETE FROM ${table.sibling("claims")} WHERE token = ANY (ARRAY(
-    SELECT token FROM ${table.sibling("claims")} WHERE expires_at <= now() LIMIT 1000 FOR UPDATE SKIP LOCKED
-  ))`
+]
