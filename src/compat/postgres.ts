@@ -107,7 +107,11 @@ export const writerIn = (context: Context.Context<never>, probe: string): Write 
     if (depth === 0) lendInPlace(connection)
     return Effect.matchEffect(connection.executeRaw(probe, []), {
       onSuccess: () => write,
-      onFailure: (error) => (withSqlState(error, "25P01") ? Effect.succeed(false) : error)
+      onFailure: (error) => {
+        if (!withSqlState(error, "25P01")) return error
+        if (isLent(connection)) connection.markFinished()
+        return Effect.succeed(false)
+      }
     })
   }
 }

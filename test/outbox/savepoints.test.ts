@@ -101,6 +101,16 @@ describe("a transaction that the Layer did not see begin", () => {
         expect(yield* Effect.flip(Fiber.join(fiber))).toBeInstanceOf(Outbox.NoTransaction)
       }).pipe(onAnotherClient)
     ))
+
+  it("refuses that fiber again when it retries", () =>
+    withOutbox(url, () =>
+      Effect.gen(function* () {
+        const go = Effect.unsafeMakeLatch()
+        const fiber = yield* transaction(Effect.forkDaemon(go.whenOpen(Effect.retry(enqueue("late"), { times: 1 }))))
+        yield* go.open
+        expect(yield* Effect.flip(Fiber.join(fiber))).toBeInstanceOf(Outbox.NoTransaction)
+      }).pipe(onAnotherClient)
+    ))
 })
 
 describe("the application's own SQL", () => {

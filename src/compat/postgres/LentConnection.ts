@@ -22,6 +22,8 @@ export interface LentConnection extends Connection {
   readonly executeIfOpen: (text: string, params: ReadonlyArray<unknown>) => Statement<boolean>
   /** Ends a transaction that the guard began: later statements are refused. Gives the reason why it must not commit. */
   readonly end: () => string | undefined
+  /** Takes note that the application's transaction had ended before it was lent. */
+  readonly markFinished: () => void
   /** Ends a transaction that the application began. It rolls back, and fails, rather than commit a spoiled one. */
   readonly finish: (command: "COMMIT" | "ROLLBACK") => Statement
 }
@@ -130,6 +132,7 @@ export const lend = (connection: Connection, veto?: Veto): LentConnection => {
       lock.close("all")
       return spoiled
     },
+    markFinished: () => void (state = "finished"),
     finish: (command) =>
       Effect.suspend(() => {
         lock.close("all")
