@@ -74,7 +74,7 @@ const importsOf = (file: string): Array<string> =>
     .map((name) => posix.join(posix.dirname(file), name).replace(/\.js$/, ".ts"))
 
 // The HTTP protocol also serves applications that have no platform package, so only its adapters may need one.
-const mayUsePlatform = /^src\/(compat\/|http\/)/
+const mayUsePlatform = /^src\/(compat\/|http\/platform\/|http\/Http\.ts)/
 
 const platformProblems = (files: ReadonlyArray<string>): Array<string> => {
   const users = new Set(

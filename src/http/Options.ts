@@ -1,27 +1,21 @@
-import type { HttpServerRequest } from "@effect/platform/HttpServerRequest"
 import * as Effect from "effect/Effect"
-import { type AnyPolicy, checkPolicy } from "../guard/policy.js"
-import { type Namespace, namespaceOf } from "../guard/Namespace.js"
 import { type DurationInput, toCount } from "../core/options.js"
+import { type Namespace, namespaceOf } from "../guard/Namespace.js"
 import type { TransactionChoice } from "../guard/Options.js"
-import { isMoved, isTransient } from "./protocol.js"
-import { bodies } from "./Recording.js"
+import { type AnyPolicy, checkPolicy } from "../guard/policy.js"
+import { extraRecords } from "./extraRecords.js"
+import { isMoved, isTransient, type Method, toMethods } from "./rules.js"
 import { StoredResponse } from "./storedResponse.js"
 
-/** Names the authenticated caller, from the request or from a service that authentication provides. */
-export type Principal<E, R> =
-  | ((request: HttpServerRequest) => string | Effect.Effect<string, E, R>)
-  | Effect.Effect<string, E, R>
-
-/** The options that both server forms take. */
-export interface GuardOptions<E = never, R = never, T extends TransactionChoice = never> {
+/** The options of every kind of server. Each has its own way to name a `Principal`. */
+export interface ServerOptions<Principal, T extends TransactionChoice> {
   /** Which application this is, so that two on one store never get each other's responses. `null` opts out. */
   readonly name: string | null
   /**
    * The authenticated caller, so that one caller never gets another's response. `null` if there is only one. Unless it
    * comes from a service that authentication provided, a replay also needs the first request's cookies, tokens and keys.
    */
-  readonly principal: Principal<E, R> | null
+  readonly principal: Principal | null
   /** Says that a gateway has authenticated every request, so a retry may come with other credentials. Default false. */
   readonly authenticatedOutside?: boolean | undefined
   /**
@@ -47,18 +41,29 @@ export interface GuardOptions<E = never, R = never, T extends TransactionChoice 
   readonly transaction?: T | undefined
 }
 
-/** `GuardOptions`, checked and with their defaults. */
+/** Which requests are guarded, where no endpoint declares it. */
+export interface RequestOptions {
+  /** Whether a guarded method without a key gets 400. Default false: it runs unguarded. */
+  readonly required?: boolean | undefined
+  /** The methods to guard. On any other the header is ignored. Default POST and PATCH. */
+  readonly methods?: ReadonlyArray<Method> | undefined
+}
+
+/** The options, checked and with their defaults. */
 export interface Settings {
   readonly namespace: Namespace
   readonly policy: AnyPolicy
-  readonly principal: Principal<unknown, unknown> | null
+  readonly required: boolean
+  /** Without a list, every method is guarded. */
+  readonly methods: ReadonlySet<string> | undefined
+  readonly hasPrincipal: boolean
   readonly authenticatedOutside: boolean
   readonly releaseOn: (status: number) => boolean
   readonly maxBodyBytes: number
 }
 
 /** Throws an error that names a bad option. */
-export const toSettings = (options: GuardOptions<unknown, unknown, TransactionChoice>): Settings => {
+export const toSettings = (options: ServerOptions<unknown, TransactionChoice> & RequestOptions): Settings => {
   const { claimTtl, grace, maxResultBytes, maxRun, principal, releaseOn = isTransient, transaction } = options
   if (principal !== null && typeof principal !== "function" && !Effect.isEffect(principal)) {
     throw new TypeError(
@@ -66,7 +71,8 @@ export const toSettings = (options: GuardOptions<unknown, unknown, TransactionCh
     )
   }
   const { authenticatedOutside = false, name } = options
-  if (name === bodies.name) throw new TypeError(`name cannot be "${name}", under which streamed bodies are stored`)
+  if (name === extraRecords.name)
+    throw new TypeError(`name cannot be "${name}", under which streamed bodies are stored`)
   if (typeof authenticatedOutside !== "boolean") throw new TypeError("authenticatedOutside must be true or false")
   if (typeof releaseOn !== "function") throw new TypeError("releaseOn must be a function of the status")
   const { maxBodyBytes = 10 << 20, retention = "24 hours", wait = "0 millis" } = options
@@ -76,7 +82,9 @@ export const toSettings = (options: GuardOptions<unknown, unknown, TransactionCh
   return {
     namespace: namespaceOf("http", name),
     policy,
-    principal,
+    required: options.required === true,
+    methods: toMethods(options.methods),
+    hasPrincipal: principal !== null,
     authenticatedOutside,
     releaseOn: (status) => isMoved(status) || releaseOn(status),
     maxBodyBytes: toCount("maxBodyBytes", maxBodyBytes)

@@ -1,6 +1,7 @@
-import type { HttpServerRequest } from "@effect/platform/HttpServerRequest"
+// A replay skips any authentication inside the guard. So a retry must show the credentials that passed it the first time.
 import { hash } from "node:crypto"
-import type { Refusal } from "./Problem.js"
+import type { Headers } from "./Exchange.js"
+import { type Refusal, refusal } from "./problems.js"
 import type { StoredCredentials } from "./storedResponse.js"
 
 const anyOf = (...patterns: Array<RegExp>): RegExp => new RegExp(patterns.map(({ source }) => source).join("|"))
@@ -24,12 +25,12 @@ const noCredentialCookie = /^(AWSALB(TG)?(CORS)?|AWSALBAPP-\d+|__cf_bm|_gat?(_[\
 const cookiePrefix = "cookie:"
 
 /** The values of each credential: a header under its name, and a cookie under `cookie:<name>`. */
-const credentialsIn = ({ headers }: HttpServerRequest): Map<string, Array<string>> => {
+const credentialsIn = (headers: Headers): Map<string, Array<string>> => {
   const found = new Map<string, Array<string>>()
   for (const name in headers) {
     if (credential.test(name) && !noCredential.test(name)) found.set(name, [headers[name]!])
   }
-  // Not `request.cookies`, which drops repeated and nameless cookies that the application's own parser may read.
+  // Cookie parsers drop repeated and nameless cookies, which the application's own parser may read.
   for (const pair of headers["cookie"]?.split(";") ?? []) {
     const cookie = pair.trim()
     if (cookie === "" || noCredentialCookie.test(cookie)) continue
@@ -46,18 +47,29 @@ const digestOf = (key: string, names: ReadonlyArray<string>, found: Map<string, 
   hash("sha256", JSON.stringify([key, ...names.map((name) => found.get(name))]), "base64url")
 
 /** What a retry must show to get this request's response; nothing if it has no credentials. */
-export const storeCredentials = (request: HttpServerRequest, key: string): StoredCredentials | undefined => {
-  const found = credentialsIn(request)
+export const storeCredentials = (headers: Headers, key: string): StoredCredentials | undefined => {
+  const found = credentialsIn(headers)
   const names = [...found.keys()]
   return names.length === 0 ? undefined : { names, digest: digestOf(key, names, found) }
 }
 
 /** Whether a retry has every credential of the first request. It may have more. */
-export const hasCredentials = (request: HttpServerRequest, key: string, first?: StoredCredentials): boolean =>
-  first === undefined || first.digest === digestOf(key, first.names, credentialsIn(request))
+export const hasCredentials = (headers: Headers, key: string, first?: StoredCredentials): boolean =>
+  first === undefined || first.digest === digestOf(key, first.names, credentialsIn(headers))
 
-export const credentialsChanged: Refusal = {
-  reason: "credentials-changed",
-  detail:
-    "This key was first sent with other credentials: a cookie, Authorization, an API key or a token is missing or has changed. Retry with the same credentials. Under a new key the request would run again."
+export const credentialsChanged: Refusal = refusal(
+  "credentials-changed",
+  "This key was first sent with other credentials: a cookie, Authorization, an API key or a token is missing or has changed. Retry with the same credentials. Under a new key the request would run again."
+)
+
+const anonymous = "anonymous "
+
+/** A stored fingerprint starts by saying that `Authorization` was absent, was present, or had just this value. */
+export const prefixOf = ({ authorization }: Headers, mayBeRenewed: boolean): string => {
+  if (authorization === undefined) return anonymous
+  return mayBeRenewed ? "" : `${hash("sha256", authorization, "base64url")} `
 }
+
+/** The prefixes of the other records that a request may replay. One that is authenticated already may replay any. */
+export const acceptedPrefixes = (headers: Headers, isAuthenticated: boolean): Array<string> =>
+  isAuthenticated ? [anonymous, "", prefixOf(headers, false)] : [anonymous]

@@ -1,9 +1,9 @@
-import * as HttpServerResponse from "@effect/platform/HttpServerResponse"
 import { identity } from "effect/Function"
 import * as Schema from "effect/Schema"
 import { isUtf8 } from "node:buffer"
 import { rememberLast } from "../core/rememberLast.js"
 import type { Entry } from "../Storage.js"
+import type { Headers, PlainResponse } from "./Exchange.js"
 
 /** A body as it is stored: as text where that loses nothing. With neither field there is no body. */
 export interface StoredBody {
@@ -21,7 +21,7 @@ export interface StoredCredentials {
 export interface StoredResponse extends StoredBody {
   readonly status: number
   readonly statusText?: string | undefined
-  readonly headers: Readonly<Record<string, string>>
+  readonly headers: Headers
   /** The id of the record that holds a streamed body, once it has ended. */
   readonly streamed?: string | undefined
   /** The body was not kept. */
@@ -44,7 +44,7 @@ export const StoredResponse: Schema.Schema<StoredResponse> = Schema.Struct({
   credentials: Schema.optional(Schema.Struct({ names: Schema.Array(Schema.String), digest: Schema.String }))
 })
 
-const isStoredResponse = Schema.is(StoredResponse)
+export const isStoredResponse: (value: unknown) => value is StoredResponse = Schema.is(StoredResponse)
 
 /** The response that a record holds, if it holds one. */
 export const responseIn = (entry: Entry | undefined): StoredResponse | undefined => {
@@ -77,10 +77,10 @@ export const storeBody = (bytes: Uint8Array): StoredBody => {
   return text === undefined || controls.test(text) ? { base64: buffer.toString("base64") } : { text }
 }
 
-export const store = (
-  response: HttpServerResponse.HttpServerResponse,
-  rest: Omit<StoredResponse, "status" | "statusText" | "headers">
-): StoredResponse => {
+/** A stored response's body, or what became of it. */
+export type KeptBody = Pick<StoredResponse, "text" | "base64" | "streamed" | "dropped">
+
+export const store = (response: PlainResponse, body: KeptBody, credentials?: StoredCredentials): StoredResponse => {
   const { status, statusText } = response
   const perConnection = response.headers["connection"]?.split(",").map((name) => name.trim().toLowerCase())
   const headers: Record<string, string> = {}
@@ -88,6 +88,7 @@ export const store = (
     const name = given.toLowerCase()
     if (!notKept.has(name) && !perConnection?.includes(name)) headers[name] = String(response.headers[given])
   }
+  const rest = credentials === undefined ? body : { ...body, credentials }
   return statusText === undefined ? { status, headers, ...rest } : { status, statusText, headers, ...rest }
 }
 
@@ -95,16 +96,9 @@ export const store = (
 const fromText = rememberLast((text) => Buffer.from(text), identity)
 const fromBase64 = rememberLast((text) => Buffer.from(text, "base64"), identity)
 
-export const restore = (
-  stored: StoredResponse,
-  { base64, text }: StoredBody
-): HttpServerResponse.HttpServerResponse => {
-  const headers = { ...stored.headers, "idempotent-replayed": "true" }
-  const options = { status: stored.status, statusText: stored.statusText, headers }
-  const bytes = text !== undefined ? fromText(text) : base64 !== undefined ? fromBase64(base64) : undefined
-  if (bytes === undefined) return HttpServerResponse.empty(options)
-  // `uint8Array` would make a type up.
-  return "content-type" in headers
-    ? HttpServerResponse.uint8Array(bytes, options)
-    : HttpServerResponse.raw(bytes, { ...options, contentLength: bytes.length })
-}
+export const restore = (stored: StoredResponse, { base64, text }: StoredBody): PlainResponse => ({
+  status: stored.status,
+  statusText: stored.statusText,
+  headers: { ...stored.headers, "idempotent-replayed": "true" },
+  body: text !== undefined ? fromText(text) : base64 !== undefined ? fromBase64(base64) : undefined
+})

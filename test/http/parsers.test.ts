@@ -1,11 +1,13 @@
 import { Effect, FastCheck as fc, Stream } from "effect"
 import { describe, expect, it } from "vitest"
-import { canonicalJson as inSteps } from "../../src/http/canonicalJson.js"
-import { partsOf } from "../../src/http/multipart.js"
-import { parseKey } from "../../src/http/protocol.js"
-import { runAtOnce } from "../../src/http/steps.js"
+import { partsOf } from "../../src/compat/keepBody.js"
+import { canonicalJson as sliced } from "../../src/http/fingerprint/json.js"
+import { parseKey } from "../../src/http/rules.js"
 
-const canonicalJson = (text: string) => runAtOnce(inSteps(text))
+const canonicalJson = (text: string) => {
+  const work = sliced(text)
+  for (let next = work.next(); ; next = work.next()) if (next.done) return next.value
+}
 
 const runs = { seed: 4, numRuns: 3000 }
 

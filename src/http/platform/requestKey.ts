@@ -7,9 +7,9 @@ import * as Fiber from "effect/Fiber"
 import { globalValue } from "effect/GlobalValue"
 import * as HashSet from "effect/HashSet"
 import * as Predicate from "effect/Predicate"
-import type { AmbientKey } from "../tiers/Command.js"
+import type { AmbientKey } from "../../tiers/Command.js"
 import { Problem } from "./Problem.js"
-import { keyHeader, parseKey } from "./protocol.js"
+import { keyHeader, parseKey } from "../rules.js"
 
 interface Uses {
   running: number
@@ -32,7 +32,7 @@ const usedTwice = (key: string): Effect.Effect<never> =>
     `One request used the key ${JSON.stringify(key)} twice, so its second command would pass for a retry of its first. Give each command its own name, or guard them as one`
   )
 
-/** Any other interruption reaches the guard, and gets its `grace`. */
+/** A client's hang-up does not interrupt the call. Any other interruption reaches the guard, and gets its `grace`. */
 const outlastHangUp = <A, E, R>(call: Effect.Effect<A, E, R>): Effect.Effect<A, E, R> =>
   Effect.uninterruptibleMask((restore) =>
     Effect.flatMap(Effect.forkDaemon(Effect.exit(restore(call))), (fiber) =>
@@ -42,8 +42,8 @@ const outlastHangUp = <A, E, R>(call: Effect.Effect<A, E, R>): Effect.Effect<A, 
     )
   )
 
-// A call that failed or was interrupted has not used its key. Of calls that overlap, only the ends tell: one may be an
-// attempt that timed out and is still winding down.
+// A call that failed or was interrupted has not used its key. Calls that overlap are judged once they end, because the
+// earlier one may be an attempt that timed out and is still winding down.
 const use: AmbientKey<never, HttpServerRequest>["use"] = (key, call) =>
   Effect.flatMap(HttpServerRequest, (request) => {
     const uses = usesOf(request, key)
@@ -64,7 +64,9 @@ const use: AmbientKey<never, HttpServerRequest>["use"] = (key, call) =>
 const fromHeader = (required: boolean): AmbientKey<Problem, HttpServerRequest> => ({
   read: Effect.flatMap(HttpServerRequest, (request) => {
     const key = parseKey(request.headers[keyHeader], required)
-    return typeof key === "object" ? Effect.fail(new Problem(key)) : Effect.succeed(key)
+    return typeof key === "object"
+      ? Effect.fail(new Problem({ reason: key.reason, detail: key.detail }))
+      : Effect.succeed(key)
   }),
   use
 })

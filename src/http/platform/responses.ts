@@ -8,10 +8,38 @@ import * as Predicate from "effect/Predicate"
 import type * as Scope from "effect/Scope"
 import * as Stream from "effect/Stream"
 import { PassThrough, pipeline, type Readable } from "node:stream"
+import type { ByteStream, PlainResponse } from "../Exchange.js"
 
 type ServerResponse = HttpServerResponse.HttpServerResponse
 
-/** The same response with a body that can be looked into: empty, bytes (which may be raw), or a Stream. */
+/** The application's own response, which also has the cookies for its first caller. */
+export interface OwnResponse extends PlainResponse {
+  readonly original: ServerResponse
+}
+
+/** Copies nothing. Any body but bytes or a Stream is left out, so call `withPlainBody` first where it matters. */
+export const toPlain = (original: ServerResponse): Effect.Effect<OwnResponse> => {
+  const { body, headers, status, statusText } = original
+  const bytes = "body" in body && body.body instanceof Uint8Array ? body.body : undefined
+  return Exit.succeed({ status, statusText, headers, body: body._tag === "Stream" ? body.stream : bytes, original })
+}
+
+export const fromPlain = (response: PlainResponse & Partial<OwnResponse>): ServerResponse => {
+  const { body, headers, original, status, statusText } = response
+  // A response that the protocol made has bytes or no body. Of the application's own, it may replace only a stream.
+  if (original !== undefined) {
+    return original.body._tag === "Stream" && original.body.stream !== body
+      ? withStream(original, body as ByteStream)
+      : original
+  }
+  if (!(body instanceof Uint8Array)) return HttpServerResponse.empty({ status, statusText, headers })
+  // `uint8Array` would make a type up.
+  return "content-type" in headers
+    ? HttpServerResponse.uint8Array(body, { status, statusText, headers })
+    : HttpServerResponse.raw(body, { status, statusText, headers, contentLength: body.length })
+}
+
+/** The same response with no body, bytes or a Stream. A raw web Response also brings its own status and headers. */
 export const withPlainBody = (response: ServerResponse): Effect.Effect<ServerResponse, never, Scope.Scope> => {
   const { body } = response
   if (body._tag === "FormData") return Exit.succeed(withWebBody(response, new Response(body.formData)))
@@ -28,11 +56,12 @@ export const withPlainBody = (response: ServerResponse): Effect.Effect<ServerRes
   return Exit.succeed(withWebBody(response, new Response(raw as ConstructorParameters<typeof Response>[0])))
 }
 
-export const withStream = (
+// An empty type keeps the platform from making one up.
+const withStream = (
   response: ServerResponse,
-  stream: Stream.Stream<Uint8Array, unknown>,
-  contentType: string | undefined = response.headers["content-type"]
-): ServerResponse => HttpServerResponse.setBody(response, HttpBody.stream(stream, contentType ?? ""))
+  stream: ByteStream,
+  type = response.headers["content-type"]
+): ServerResponse => HttpServerResponse.setBody(response, HttpBody.stream(stream, type ?? ""))
 
 const withWebBody = (response: ServerResponse, { body, headers }: Response): ServerResponse => {
   if (body === null) return HttpServerResponse.setBody(response, HttpBody.empty)
@@ -42,7 +71,7 @@ const withWebBody = (response: ServerResponse, { body, headers }: Response): Ser
 }
 
 // Piped at once: a file that fails to open while nothing listens would end the process.
-const fromReadable = (source: Readable): Effect.Effect<Stream.Stream<Uint8Array, unknown>, never, Scope.Scope> => {
+const fromReadable = (source: Readable): Effect.Effect<ByteStream, never, Scope.Scope> => {
   const piped = pipeline(source, new PassThrough(), constVoid)
   const chunks: AsyncIterator<Uint8Array> = piped[Symbol.asyncIterator]()
   const next = Effect.flatMap(Effect.tryPromise({ try: () => chunks.next(), catch: Option.some }), (result) =>

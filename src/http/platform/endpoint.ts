@@ -1,4 +1,4 @@
-import type * as HttpApiEndpoint from "@effect/platform/HttpApiEndpoint"
+import type { HttpApiEndpoint } from "@effect/platform/HttpApiEndpoint"
 import * as HttpApiMiddleware from "@effect/platform/HttpApiMiddleware"
 import * as HttpApiSchema from "@effect/platform/HttpApiSchema"
 import * as OpenApi from "@effect/platform/OpenApi"
@@ -6,8 +6,9 @@ import * as Context from "effect/Context"
 import { identity } from "effect/Function"
 import * as Predicate from "effect/Predicate"
 import * as Schema from "effect/Schema"
-import { kinds, Problem, problemJson, type Reason, toBody, typePrefix } from "./Problem.js"
-import { isTransient, keyHeader, maxKeyLength } from "./protocol.js"
+import { kinds, problemJson, type Reason, toBody, typePrefix } from "../problems.js"
+import { isTransient, keyHeader, maxKeyLength } from "../rules.js"
+import { Problem } from "./Problem.js"
 
 const reasons = Object.keys(kinds) as Array<Reason>
 
@@ -52,7 +53,7 @@ export interface EndpointOptions {
 
 /** An endpoint that can also fail with a `Problem`, and whose handler also needs `Needs`. */
 export type WithKey<Endpoint, Needs> =
-  Endpoint extends HttpApiEndpoint.HttpApiEndpoint<
+  Endpoint extends HttpApiEndpoint<
     infer Name,
     infer Method,
     infer Path,
@@ -64,24 +65,11 @@ export type WithKey<Endpoint, Needs> =
     infer R,
     infer RE
   >
-    ? HttpApiEndpoint.HttpApiEndpoint<
-        Name,
-        Method,
-        Path,
-        UrlParams,
-        Payload,
-        Headers,
-        Success,
-        Error | Problem,
-        R | Needs,
-        RE
-      >
+    ? HttpApiEndpoint<Name, Method, Path, UrlParams, Payload, Headers, Success, Error | Problem, R | Needs, RE>
     : never
 
-/** A step in an endpoint's `pipe`. Make it the last: a later `OpenApi.Transform` would replace its own. */
-export type Declare<Needs> = <Endpoint extends HttpApiEndpoint.HttpApiEndpoint.Any>(
-  endpoint: Endpoint
-) => WithKey<Endpoint, Needs>
+/** A function for an endpoint's `pipe`. Make it the last: a later `OpenApi.Transform` would replace its own. */
+export type Declare<Needs> = <Endpoint extends HttpApiEndpoint.Any>(endpoint: Endpoint) => WithKey<Endpoint, Needs>
 
 interface Operation {
   readonly parameters: ReadonlyArray<{ readonly name: string; readonly in: string }>
@@ -124,7 +112,7 @@ const document = (operation: Operation, required: boolean, replays: boolean): Op
 const declare =
   <Needs>(required: boolean, replays: boolean): Declare<Needs> =>
   (given) => {
-    const endpoint = given as unknown as HttpApiEndpoint.HttpApiEndpoint.AnyWithProps
+    const endpoint = given as unknown as HttpApiEndpoint.AnyWithProps
     const earlier = Context.getOrElse(endpoint.annotations, OpenApi.Transform, () => identity<object>)
     const declared = endpoint
       .addError(problems)

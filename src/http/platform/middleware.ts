@@ -1,24 +1,18 @@
 import type * as HttpApp from "@effect/platform/HttpApp"
-import type { HttpMethod } from "@effect/platform/HttpMethod"
 import { isServerError } from "@effect/platform/HttpServerError"
 import * as Respondable from "@effect/platform/HttpServerRespondable"
 import * as Cause from "effect/Cause"
 import * as Effect from "effect/Effect"
 import { dual } from "effect/Function"
 import type * as Scope from "effect/Scope"
-import type { Requirements, TransactionChoice } from "../guard/Options.js"
-import type { App, Respond } from "./FirstRun.js"
-import { guardRequest } from "./guardRequest.js"
-import { type GuardOptions, toSettings } from "./Options.js"
-import { toMethods } from "./protocol.js"
+import { type App, isPlatformsOwn } from "../../compat/preResponse.js"
+import type { Requirements, TransactionChoice } from "../../guard/Options.js"
+import { type RequestOptions, toSettings } from "../Options.js"
+import { guardApp, type GuardOptions } from "./guardApp.js"
 
 /** The options of `withIdempotency`. */
-export interface Options<E = never, R = never, T extends TransactionChoice = never> extends GuardOptions<E, R, T> {
-  /** Whether a guarded method without a key gets 400. Default false: it runs unguarded. */
-  readonly required?: boolean | undefined
-  /** The methods to guard. On any other the header is ignored. Default POST and PATCH. */
-  readonly methods?: ReadonlyArray<HttpMethod> | undefined
-}
+export interface Options<E = never, R = never, T extends TransactionChoice = never>
+  extends GuardOptions<E, R, T>, RequestOptions {}
 
 /** The two ways to guard an app: as middleware, or with the app first. */
 export interface Middleware {
@@ -31,11 +25,13 @@ export interface Middleware {
   ): HttpApp.Default<E | PE, R | PR | Requirements<T> | Scope.Scope>
 }
 
-// Only an error that knows its own response. What the others come to is up to the middleware outside.
-const respond: Respond = (cause) => {
-  const reasons = [...Cause.failures(cause), ...Cause.defects(cause)]
-  const known = reasons.length > 0 && reasons.every((each) => Respondable.isRespondable(each) && !isServerError(each))
-  return known ? Respondable.toResponse(reasons[0] as Respondable.Respondable) : Effect.failCause(cause)
+// The platform's own errors, such as an unknown route, are never stored. Nor are errors that do not know their response.
+const hasResponse = (error: unknown): error is Respondable.Respondable =>
+  Respondable.isRespondable(error) && !isServerError(error) && !isPlatformsOwn(error)
+
+const respond = (cause: Cause.Cause<unknown>): App => {
+  const errors = [...Cause.failures(cause), ...Cause.defects(cause)]
+  return errors.length > 0 && errors.every(hasResponse) ? Respondable.toResponse(errors[0]!) : Effect.failCause(cause)
 }
 
 /**
@@ -46,8 +42,5 @@ const respond: Respond = (cause) => {
  * routes.pipe(HttpRouter.use(HttpTier.withIdempotency({ name: "shop", principal: CurrentUser })), HttpRouter.use(authenticate))
  */
 export const withIdempotency: Middleware = dual(2, (app: App, options: Options<unknown, unknown, TransactionChoice>) =>
-  guardRequest(
-    { app, respond, required: options.required === true, methods: toMethods(options.methods) },
-    toSettings(options)
-  )
+  guardApp({ app, respond, principal: options.principal }, toSettings(options))
 )

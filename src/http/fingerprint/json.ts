@@ -1,4 +1,4 @@
-import { sortByName, type Steps } from "./steps.js"
+import { sortByName, type Sliced } from "./slices.js"
 import { endsInHighSurrogate, pieceLength, type Text, TextWriter } from "./Text.js"
 
 const maxDepth = 500
@@ -14,12 +14,14 @@ const [quote, backslash, comma, colon, zero] = [code('"'), code("\\"), code(",")
 const [openArray, closeArray, openObject, closeObject] = [code("["), code("]"), code("{"), code("}")]
 const [firstLetter, letterU] = [code("a"), code("u")]
 
+export const isJson = (mediaType: string): boolean => mediaType.endsWith("/json") || mediaType.endsWith("+json")
+
 /**
  * One spelling for each JSON value; none for text that is not JSON, nests deeper than 500 or holds over a million values.
  * `JSON.parse` cannot serve: it rounds numbers to doubles, drops repeated names and cannot pause. Digests of this form
  * are stored, so it can never change.
  */
-export function* canonicalJson(text: string): Steps<Text | undefined> {
+export function* canonicalJson(text: string): Sliced<Text | undefined> {
   const reader = new Reader(text)
   try {
     const value = reader.shortValue() ?? (yield* reader.longValue(0))
@@ -62,7 +64,7 @@ class Reader {
   }
 
   /** An array, an object or a long string. */
-  longValue(depth: number): Steps<Text> {
+  longValue(depth: number): Sliced<Text> {
     const first = this.peek()
     if (first === quote) return this.#longString()
     if (depth === maxDepth) throw new SyntaxError()
@@ -86,7 +88,7 @@ class Reader {
     return true
   }
 
-  *#array(depth: number): Steps<Text> {
+  *#array(depth: number): Sliced<Text> {
     if (this.#take(closeArray)) return "[]"
     const items = new TextWriter()
     let before = "["
@@ -100,7 +102,7 @@ class Reader {
   }
 
   // The sort is stable, so a repeated name keeps every value, in order.
-  *#object(depth: number): Steps<Text> {
+  *#object(depth: number): Sliced<Text> {
     if (this.#take(closeObject)) return "{}"
     const members: Array<readonly [name: string, value: Text]> = []
     do {
@@ -143,7 +145,7 @@ class Reader {
     return this.#escaped ? JSON.stringify(JSON.parse(token)) : token
   }
 
-  *#longString(): Steps<string> {
+  *#longString(): Sliced<string> {
     let written = '"'
     // Half of a surrogate pair waits for the next piece, or it would be written as an escape.
     let half = ""

@@ -4,7 +4,6 @@ import * as HttpClient from "@effect/platform/HttpClient"
 import { isHttpClientError, RequestError } from "@effect/platform/HttpClientError"
 import * as HttpClientRequest from "@effect/platform/HttpClientRequest"
 import * as HttpClientResponse from "@effect/platform/HttpClientResponse"
-import type { HttpMethod } from "@effect/platform/HttpMethod"
 import * as Cause from "effect/Cause"
 import * as Clock from "effect/Clock"
 import * as Context from "effect/Context"
@@ -15,8 +14,10 @@ import * as Predicate from "effect/Predicate"
 import * as Random from "effect/Random"
 import { randomUUID } from "node:crypto"
 import { serializeItem } from "structured-headers"
-import { type DurationInput, toCount, toMillis } from "../core/options.js"
-import { isTransient, keyHeader, maxKeyLength, parseKey, toMethods } from "./protocol.js"
+import type { ClientHalves } from "../../compat/clientHalves.js"
+import { backoff } from "../../core/backoff.js"
+import { type DurationInput, toCount, toMillis } from "../../core/options.js"
+import { isTransient, keyHeader, maxKeyLength, type Method, parseKey, toMethods } from "../rules.js"
 
 /** The options of `withRetries`. */
 export interface RetryOptions {
@@ -25,36 +26,26 @@ export interface RetryOptions {
   /** No attempt starts later than this after the first. It does not cut an attempt short. Default 1 minute. */
   readonly within?: DurationInput | undefined
   /** The methods that get a key and retries. Others pass through. Default POST and PATCH. */
-  readonly methods?: ReadonlyArray<HttpMethod> | undefined
+  readonly methods?: ReadonlyArray<Method> | undefined
 }
 
 /** The two ways to call `withRetries`: in a pipe, or with the client first. */
 export interface WithRetries {
-  (
-    options?: RetryOptions
-  ): <E, R>(client: HttpClient.HttpClient.With<E, R>) => HttpClient.HttpClient.With<E | RequestError, R>
-  <E, R>(
-    client: HttpClient.HttpClient.With<E, R>,
-    options?: RetryOptions
-  ): HttpClient.HttpClient.With<E | RequestError, R>
+  (options?: RetryOptions): <E, R>(client: Client<E, R>) => Client<E | RequestError, R>
+  <E, R>(client: Client<E, R>, options?: RetryOptions): Client<E | RequestError, R>
 }
 
+type Client<E, R> = HttpClient.HttpClient.With<E, R>
 type ClientRequest = HttpClientRequest.HttpClientRequest
 type ClientResponse = HttpClientResponse.HttpClientResponse
+type Sent = Effect.Effect<ClientResponse, unknown, unknown>
 type Attempt = Either.Either<ClientResponse, unknown>
-
-// Every client is the two halves that `HttpClient.makeWith` was given. Retrying the second keeps the request the same.
-interface Client {
-  readonly preprocess: HttpClient.HttpClient.Preprocess<unknown, unknown>
-  readonly postprocess: HttpClient.HttpClient.Postprocess<unknown, unknown>
-}
 
 // The request is in flight or was put off, or a proxy got no answer: 520 to 524 are Cloudflare's 502 and 504. Not 500,
 // which is the application's own failure and would most likely come again.
 const retriedStatuses = new Set([408, 409, 425, 429, 502, 503, 504, 520, 521, 522, 523, 524])
 
-const firstPause = 100
-const longestPause = 5000
+const pauses = { min: 100, max: 5000 }
 const maxReadAhead = 1 << 20
 
 class GivenKey extends Context.Reference<GivenKey>()("effect-idempotency/GivenKey", {
@@ -102,31 +93,31 @@ const setKey = (request: ClientRequest, key: string): Effect.Effect<ClientReques
  */
 export const withRetries: WithRetries = dual(
   (args) => Predicate.hasProperty(args[0], HttpClient.TypeId),
-  (client: Client, options: RetryOptions = {}) => {
+  (client: ClientHalves, options: RetryOptions = {}) => {
     const attempts = toCount("attempts", options.attempts ?? 10)
     const within = toMillis("within", options.within ?? "1 minute", { infinite: true })
     const methods = toMethods(options.methods)
 
+    // Only the client's second half is repeated, so every attempt sends the same request.
+    const sendOnce = (request: ClientRequest): Sent => client.postprocess(Effect.succeed(request))
     const send = Effect.fnUntraced(function* (request: ClientRequest) {
       const deadline = (yield* Clock.currentTimeMillis) + within
       for (let sent = 1; ; sent++) {
-        const attempt: Attempt = yield* Effect.either(
-          Effect.flatMap(client.postprocess(Effect.succeed(request)), readAhead)
-        )
+        const attempt: Attempt = yield* Effect.either(Effect.flatMap(sendOnce(request), readAhead))
         if (sent === attempts || !isWorthRetrying(attempt) || !canResend(request.body)) return attempt
         const now = yield* Clock.currentTimeMillis
-        const backoff = Math.min(firstPause * 2 ** (sent - 1), longestPause) * (yield* Random.nextRange(0.5, 1))
-        const pause = Math.max(backoff, retryAfter(responseOf(attempt), now))
+        const jittered = backoff(pauses, sent - 1) * (yield* Random.nextRange(0.5, 1))
+        const pause = Math.max(jittered, retryAfter(responseOf(attempt), now))
         if (now + pause > deadline) return attempt
         yield* Effect.sleep(pause)
       }
     })
 
     return HttpClient.makeWith((prepared: Effect.Effect<ClientRequest, unknown, unknown>) => {
-      // Running this same Effect again is a new request, unless the last run left its fate open: then it is a retry.
+      // Running this same Effect again is a new request, unless the last run got no final response: then it is a retry.
       const unsettled: Array<string> = []
-      const dispatch = (request: ClientRequest): Effect.Effect<ClientResponse, unknown, unknown> => {
-        if (!methods.has(request.method)) return client.postprocess(Effect.succeed(request))
+      const dispatch = (request: ClientRequest): Sent => {
+        if (!methods.has(request.method)) return sendOnce(request)
         if (keyHeader in request.headers) return Effect.flatten(send(request))
         const key = unsettled.pop() ?? serializeItem(randomUUID())
         return send(HttpClientRequest.setHeader(request, keyHeader, key)).pipe(

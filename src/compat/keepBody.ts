@@ -1,13 +1,15 @@
+// The platform's request can be read only once, and has no way to give it another body. So this replaces its readers.
 import { MaxBodySize } from "@effect/platform/HttpIncomingMessage"
 import { RequestError } from "@effect/platform/HttpServerError"
 import type { HttpServerRequest } from "@effect/platform/HttpServerRequest"
 import * as Multipart from "@effect/platform/Multipart"
 import * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
+import * as Exit from "effect/Exit"
 import * as Option from "effect/Option"
 import * as Stream from "effect/Stream"
 import { Readable } from "node:stream"
-import { partsOf } from "./multipart.js"
+import { parseMediaType, upToClosing } from "./multipart.js"
 
 const kept = Symbol.for("effect-idempotency/body")
 
@@ -27,6 +29,18 @@ const read = <A>(request: Rereadable, convert: (bytes: Buffer) => A): Effect.Eff
       ? Effect.fail(new RequestError({ request, reason: "Decode", description: "The body exceeds MaxBodySize" }))
       : Effect.succeed(convert(bytes))
   })
+
+/** The parts of a whole multipart body. */
+export const partsOf = (body: Buffer, contentType: string | undefined): HttpServerRequest["multipartStream"] => {
+  const boundary = parseMediaType(contentType)?.params.get("boundary") ?? ""
+  const parser = Multipart.makeChannel<never>({ "content-type": `multipart/form-data; boundary="${boundary}"` })
+  return Effect.try(() => upToClosing(body, boundary)).pipe(
+    Effect.mapError(({ error }) => new Multipart.MultipartError({ reason: "Parse", cause: error })),
+    Stream.flatMap((bytes) =>
+      bytes.length === 0 ? Stream.empty : Stream.pipeThroughChannel(Stream.succeed(bytes), parser)
+    )
+  )
+}
 
 const nodeText = (bytes: Buffer): string => bytes.toString()
 const webText = (bytes: Buffer): string => new TextDecoder().decode(bytes)
@@ -77,5 +91,25 @@ export const keepBody = (request: HttpServerRequest, bytes: Buffer): void => {
   rereadable[kept] = { bytes, multipart: undefined }
 }
 
-export const keptBody = (request: HttpServerRequest): Buffer | undefined =>
-  (request as Partial<Rereadable>)[kept]?.bytes
+/**
+ * Where a request's body can be had. The platform's own readers will not do: past their limit they reset the socket, so
+ * that no response arrives, and they copy the whole body again for each chunk.
+ */
+export const bodyOf = (request: HttpServerRequest): Buffer | Readable | ReadableStream<Uint8Array> | undefined => {
+  const source = request.source as Readable | Request
+  if (source instanceof Readable) {
+    if (!source.readableDidRead && !source.readableEnded) return source
+  } else if (!source.bodyUsed) {
+    // A clone, so that a handler can still pass the Request itself on.
+    return source.clone().body ?? undefined
+  }
+  if (kept in request) return (request as Rereadable)[kept].bytes
+  // A signature check, say, has read the body. What the platform cached comes at once; anything else would never come.
+  const bytes = Effect.runSyncExit(request.arrayBuffer)
+  if (Exit.isSuccess(bytes)) return Buffer.from(bytes.value)
+  const text = Effect.runSyncExit(request.text)
+  if (Exit.isSuccess(text)) return Buffer.from(text.value)
+  throw new Error(
+    "Something before the idempotency guard used up the request's body. Read it there as request.text or request.json, which keep it"
+  )
+}

@@ -1,4 +1,4 @@
-import { sortByName, type Steps } from "./steps.js"
+import { sortByName, type Sliced } from "./slices.js"
 import { eachPiece, pieceLength } from "./Text.js"
 
 const maxFields = 100_000
@@ -7,9 +7,10 @@ const maxFields = 100_000
 export const replacement = "\ufffd"
 
 const needsNoEscape = /^[\w*.-]*$/
-// Whole characters only, escaped or not.
+// A piece of a long name or value. It ends after a whole character, escaped or not.
 const nextPiece = /(?:%[\da-fA-F]{2}(?:%[89abAB][\da-fA-F]){0,3}|[^]){1,4096}/guy
-// Where a text has an escape, a stray "%" and a character past ASCII, Node keeps only the low byte of each character.
+// Where a text has an escape, a stray "%" and a character past ASCII, `URLSearchParams` keeps only the low byte of each
+// character. A text that is read in pieces must come out the same.
 const lossyMix = [/%[\da-f]{2}/i, /%(?![\da-f]{2})/i, /[\u0080-\uffff]/]
 
 type Part = readonly [decoded: string, encoded: string]
@@ -18,7 +19,7 @@ type Part = readonly [decoded: string, encoded: string]
  * A query or a form as `URLSearchParams` writes it, sorted by name; none if that would lose bytes, or past 100,000 fields.
  * The sort is stable, so the values of one name keep their order. Digests of this form are stored, so it can never change.
  */
-export function* canonicalForm(text: string): Steps<string | undefined> {
+export function* canonicalForm(text: string): Sliced<string | undefined> {
   const given = text.slice(Number(text.startsWith("?"))).split("&", maxFields + 1)
   if (given.length > maxFields) return undefined
   const fields: Array<readonly [name: string, written: string]> = []
@@ -47,7 +48,7 @@ const shortPart = (text: string): Part | undefined => {
   return decoded.includes(replacement) ? undefined : [decoded, field.toString().slice(1)]
 }
 
-function* longPart(text: string): Steps<Part | undefined> {
+function* longPart(text: string): Sliced<Part | undefined> {
   let [decoded, encoded] = ["", ""]
   let unseen = lossyMix
   for (const [piece] of text.matchAll(nextPiece)) {
@@ -62,7 +63,7 @@ function* longPart(text: string): Steps<Part | undefined> {
   return [decoded, encoded]
 }
 
-function* lowBytes(text: string): Steps<string> {
+function* lowBytes(text: string): Sliced<string> {
   let escaped = ""
   yield* eachPiece(text, (piece) => {
     escaped += piece.replace(/[\u0080-\uffff]/g, (unit) => `%${unit.charCodeAt(0).toString(16).slice(-2)}`)
