@@ -1,6 +1,6 @@
 import { HttpServerRespondable, HttpServerResponse } from "@effect/platform"
 import { Effect, flow, Schema } from "effect"
-import { withIdempotency } from "effect-idempotency"
+import { claim, withIdempotency } from "effect-idempotency"
 import * as HttpTier from "effect-idempotency/http"
 import { describe, expect, it } from "vitest"
 import { created, Declined, setups, start } from "./harness.js"
@@ -42,6 +42,12 @@ describe.each(setups)("$name", (setup) => {
     const app = await start(setup, recover)
     await app.send()
     expect(await app.send()).toMatchObject({ text: '{"run":1}', replayed: true })
+  })
+
+  it("does not store the error of a guard that failed under a scoped claim", async () => {
+    const failing = Effect.zipRight(claim({ name: "import", key: "file" }), inOwnFormat(charge(faults.InvalidKey)))
+    const app = await start(setup, (run) => (run === 1 ? failing : created(run)))
+    expect([(await app.send()).status, (await app.send()).status]).toEqual([400, 201])
   })
 
   it("does not store an inner HTTP guard's refusal", async () => {

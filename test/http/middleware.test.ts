@@ -44,6 +44,16 @@ describe.each(inMemory)("$name", (setup) => {
     expect((await app.send({ body: "2" })).headers["x-outer"]).toBe("4")
   })
 
+  it("runs a pre-response handler that the principal adds afresh for each request", async () => {
+    let calls = 0
+    const principal = Effect.as(
+      setHeader("x-renewed", () => `${++calls}`),
+      "alice"
+    )
+    const app = await start(setup, created, { principal, outer: HttpMiddleware.cors() })
+    expect([(await app.send()).headers["x-renewed"], (await app.send()).headers["x-renewed"]]).toEqual(["1", "2"])
+  })
+
   it("hands a passing failure to the middleware outside, unchanged", async () => {
     const outer = Effect.catchAll((error) => HttpServerResponse.text(error, { status: 502 }))
     const app = await start(setup, (run) => Effect.fail(`down ${run}`), { outer })
