@@ -11,7 +11,7 @@ const typeScripts = ["5.9", "7"]
 
 /** Subpaths, with the only packages beside `effect` that they may need. */
 const groups: ReadonlyArray<readonly [subpaths: ReadonlyArray<string>, peers: ReadonlyArray<string>]> = [
-  [["", "/memory", "/queue", "/event", "/command", "/inbox", "/testing"], []],
+  [["", "/memory", "/queue", "/event", "/command", "/inbox", "/consumer", "/testing"], []],
   [["/http"], ["@effect/platform"]],
   [["/redis"], ["ioredis"]],
   [

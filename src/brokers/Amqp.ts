@@ -6,11 +6,11 @@ import type { AnySchema } from "../guard/Options.js"
 import type { Publisher } from "../outbox/Publisher.js"
 import { type ConnectionOptions, dialer, fitsShortString } from "./amqp/connection.js"
 import type { DeadLetters } from "./amqp/copies.js"
-import { openListener } from "./amqp/listener.js"
+import { makeTransport } from "./amqp/transport.js"
 import { openSender } from "./amqp/sender.js"
-import { makeConsumer } from "./shared/consumer.js"
+import { makeConsumer } from "./consumer/layer.js"
 import { makePublisher } from "./shared/publisher.js"
-import type { Consumer, HandlingOptions, Received } from "./shared/types.js"
+import type { Consumer, HandlingOptions, Received } from "./consumer/options.js"
 
 export { BrokerError } from "./shared/BrokerError.js"
 export type { Consumer }
@@ -56,7 +56,7 @@ export const layerConsumer = <A, I, RS, E, R, F extends AnySchema = never, Inbox
   const from = checkShort("queue", checkText("queue", options.queue))
   if (deadLetters === undefined) checkShort('queue, with ".dead-letters" added,', `${from}.dead-letters`)
   else checkShort("deadLetters.exchange", deadLetters.exchange)
-  return makeConsumer({ from, open: openListener(dialer(options), from, deadLetters) }, handler, options)
+  return makeConsumer(makeTransport(dialer(options), from, deadLetters), handler, options)
 }
 
 /**
@@ -69,5 +69,5 @@ export const layerConsumer = <A, I, RS, E, R, F extends AnySchema = never, Inbox
 export const layerPublisher = (options: PublisherOptions): Layer.Layer<Publisher> => {
   const dial = dialer(options)
   const exchange = checkShort("exchange", options.exchange ?? "")
-  return makePublisher(() => openSender(dial, exchange))
+  return makePublisher(openSender(dial, exchange))
 }

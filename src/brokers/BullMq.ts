@@ -5,13 +5,12 @@ import { checkText } from "../core/text.js"
 import type { AnySchema } from "../guard/Options.js"
 import type { Publisher } from "../outbox/Publisher.js"
 import { openSender } from "./bullmq/sender.js"
-import { signalOf } from "./bullmq/signals.js"
-import { openWorker } from "./bullmq/worker.js"
-import { makeConsumer } from "./shared/consumer.js"
-import { idWithin, makePublisher } from "./shared/publisher.js"
-import type { Consumer, HandlingOptions, Received } from "./shared/types.js"
+import { makeTransport } from "./bullmq/transport.js"
+import { makeConsumer } from "./consumer/layer.js"
+import { makePublisher } from "./shared/publisher.js"
+import type { Consumer, HandlingOptions, Received } from "./consumer/options.js"
 
-export type { JobResult } from "./bullmq/worker.js"
+export type { JobResult } from "./bullmq/transport.js"
 export { BrokerError } from "./shared/BrokerError.js"
 export type { Consumer }
 
@@ -56,8 +55,8 @@ export const layerConsumer = <A, I, RS, E, R, F extends AnySchema = never, Inbox
   const from = checkText("queue", options.queue)
   if (from.includes(":")) throw new TypeError('queue cannot hold ":"')
   if ((options.format as string) === "bytes") throw new TypeError('format cannot be "bytes": a job\'s data is JSON')
-  const open = openWorker(from, { ...options.worker, connection: checkConnection(options) })
-  return makeConsumer({ from, open, idWithin, signalOf }, handler, options)
+  const transport = makeTransport(from, { ...options.worker, connection: checkConnection(options) })
+  return makeConsumer(transport, handler, options)
 }
 
 /**
@@ -69,5 +68,5 @@ export const layerConsumer = <A, I, RS, E, R, F extends AnySchema = never, Inbox
  */
 export const layerPublisher = (options: QueueOptions): Layer.Layer<Publisher> => {
   const connection = checkConnection(options)
-  return makePublisher(() => openSender({ ...options, connection }))
+  return makePublisher(openSender({ ...options, connection }))
 }

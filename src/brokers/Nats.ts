@@ -5,11 +5,11 @@ import { checkText } from "../core/text.js"
 import type { AnySchema } from "../guard/Options.js"
 import type { Publisher } from "../outbox/Publisher.js"
 import { checkConnection, type Connection, isSubject } from "./nats/connection.js"
-import { openPuller } from "./nats/puller.js"
+import { makeTransport } from "./nats/transport.js"
 import { openSender } from "./nats/sender.js"
-import { makeConsumer } from "./shared/consumer.js"
-import { idWithin, makePublisher } from "./shared/publisher.js"
-import type { Consumer, HandlingOptions, Received } from "./shared/types.js"
+import { makeConsumer } from "./consumer/layer.js"
+import { makePublisher } from "./shared/publisher.js"
+import type { Consumer, HandlingOptions, Received } from "./consumer/options.js"
 
 export { BrokerError } from "./shared/BrokerError.js"
 export type { Consumer }
@@ -56,8 +56,9 @@ export const layerConsumer = <A, I, RS, E, R, F extends AnySchema = never, Inbox
   if (options.deadLetters !== undefined && !isSubject(checkText("deadLetters", options.deadLetters))) {
     throw new TypeError("deadLetters must be a subject without spaces or wildcards")
   }
-  const from = `${checkText("stream", options.stream)}/${checkText("consumer", options.consumer)}`
-  return makeConsumer({ from, open: openPuller(options), idWithin }, handler, options)
+  checkText("stream", options.stream)
+  checkText("consumer", options.consumer)
+  return makeConsumer(makeTransport(options), handler, options)
 }
 
 /**
@@ -69,5 +70,5 @@ export const layerConsumer = <A, I, RS, E, R, F extends AnySchema = never, Inbox
  */
 export const layerPublisher = (options: PublisherOptions): Layer.Layer<Publisher> => {
   const connection = checkConnection(options.connection)
-  return makePublisher(() => openSender(connection, options.jetstream))
+  return makePublisher(openSender(connection, options.jetstream))
 }

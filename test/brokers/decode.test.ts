@@ -1,6 +1,6 @@
 import { Effect, Either, Schema } from "effect"
 import { expect, it } from "vitest"
-import { decoder } from "../../src/brokers/shared/decode.js"
+import { decoder } from "../../src/brokers/consumer/decode.js"
 
 it.each([
   [Schema.Number, "s3cret", "Expected number"],
@@ -9,18 +9,16 @@ it.each([
   [Schema.parseJson(), "s3cret", "is not valid"],
   [Schema.StringFromHex, "s3cret", "is not valid"]
 ])("says where a message does not fit, and never quotes it (%#)", (card, value, problem) => {
-  const decode = decoder({ subscriber: "billing", payload: Schema.Struct({ card }) } as never)
+  const decode = decoder({ subscriber: "billing", payload: Schema.Struct({ card }) } as never, "q")
   const body = Buffer.from(JSON.stringify({ card: value }))
-  const decoded = Effect.runSync(
-    decode({ raw: null, body, marked: false, plain: { id: "m-1" } }) as Effect.Effect<unknown>
-  )
+  const decoded = Effect.runSync(decode({ id: "m-1", body, raw: null }) as Effect.Effect<unknown>)
   expect(decoded).toEqual(Either.left(`The message does not fit its Schema at card: ${problem}`))
 })
 
 const long = "1790000000000000001"
 const decodeText = (payload: Schema.Schema.Any, json: string) => {
-  const decode = decoder({ subscriber: "billing", payload } as never)
-  const delivery = { raw: null, body: Buffer.from(json), marked: false, plain: { id: "m-1" } }
+  const decode = decoder({ subscriber: "billing", payload } as never, "q")
+  const delivery = { id: "m-1", body: Buffer.from(json), raw: null }
   return Either.map(
     Effect.runSync(decode(delivery) as ReturnType<typeof decode> & Effect.Effect<unknown>),
     (message) => message.payload

@@ -16,7 +16,8 @@ const packagesOf = (file: URL, seen = new Set<string>()): Array<string> => {
 it.each([
   ["BullMq", ["bullmq"]],
   ["Nats", ["@nats-io/jetstream", "@nats-io/transport-node"]],
-  ["Amqp", ["amqplib"]]
+  ["Amqp", ["amqplib"]],
+  ["Consumer", []]
 ])("%s loads no peer but its own and effect", (entry, peers) => {
   const loaded = new Set(packagesOf(new URL(`../../src/brokers/${entry}.ts`, import.meta.url)))
   expect([...loaded].filter((name) => !name.startsWith("node:")).sort()).toEqual(

@@ -1,7 +1,7 @@
 import { Cause, Duration, FiberId, Schema } from "effect"
 import { ClaimLost, InFlight, InvalidKey, KeyReused, ResultUnavailable, StorageError } from "effect-idempotency"
 import { describe, expect, it } from "vitest"
-import { judge, reasonOf } from "../../src/brokers/shared/judge.js"
+import { judge, reasonOf } from "../../src/brokers/consumer/judge.js"
 import { codecOf } from "../../src/guard/codec.js"
 
 class Declined extends Schema.TaggedError<Declined>()("Declined", {}) {}

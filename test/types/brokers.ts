@@ -1,9 +1,10 @@
 import type { JsMsg } from "@nats-io/jetstream"
 import type { Job } from "bullmq"
-import { Context, Effect, Layer, Schema } from "effect"
+import { Context, Effect, Layer, Schema, type Scope } from "effect"
 import type { Envelope, Storage } from "effect-idempotency"
 import * as Amqp from "effect-idempotency/amqp"
 import * as BullMq from "effect-idempotency/bullmq"
+import * as Consumer from "effect-idempotency/consumer"
 import * as Nats from "effect-idempotency/nats"
 import type * as Outbox from "effect-idempotency/outbox"
 import type * as PostgresStorage from "effect-idempotency/postgres"
@@ -78,3 +79,11 @@ consumer.keyOf({ id: "o-1", source: "bull/orders" })
 consumer.keyOf({ id: "o-1", source: undefined })
 // @ts-expect-error The source is part of the key.
 consumer.keyOf({ id: "o-1" })
+
+// A transport of your own types `raw`. Its services show, but not its Scope.
+declare const own: Consumer.Transport<{ receipt: string }, Mailer | Scope.Scope>
+const fromOwn = Consumer.layer(own, ({ id, raw }) => Effect.log(id.length, raw.receipt), { ...shared, inbox: true })
+expectTypeOf<Needs<typeof fromOwn>>().toEqualTypeOf<Mailer | WithInbox>()
+Consumer.layer(own, onEnvelope, shared)
+// @ts-expect-error Without `deadLetter`, a message that keeps failing would have nowhere to go.
+export const partial: Consumer.Delivery = { id: "m", body: "1", raw: null, ack: () => Effect.void }

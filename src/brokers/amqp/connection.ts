@@ -1,6 +1,9 @@
 import { type ChannelModel, connect, type Options, type SocketOptions } from "amqplib"
+import * as Effect from "effect/Effect"
 import * as Redacted from "effect/Redacted"
-import { bestEffort, patience } from "../shared/promises.js"
+import type * as Scope from "effect/Scope"
+import { once } from "node:events"
+import { bestEffort, patience } from "../shared/patience.js"
 
 /** Where RabbitMQ is. */
 export interface ConnectionOptions {
@@ -12,14 +15,12 @@ export interface ConnectionOptions {
 
 export interface Link {
   readonly model: ChannelModel
-  /** Never rejects, and does not wait long for a silent broker. */
-  readonly close: () => Promise<void>
   /** Ends it without a word. */
   readonly destroy: () => void
 }
 
 /** Checks the options now, and connects on each call. Errors are only told to `onError`: a close follows each. */
-export type Dial = (onError: (error: unknown) => void) => Promise<Link>
+export type Dial = (onError: (error: unknown) => void) => Effect.Effect<Link, unknown, Scope.Scope>
 
 export const dialer = ({ connection, socket }: ConnectionOptions): Dial => {
   const target = Redacted.isRedacted(connection) ? Redacted.value(connection as Redacted.Redacted<string>) : connection
@@ -27,17 +28,24 @@ export const dialer = ({ connection, socket }: ConnectionOptions): Dial => {
     typeof target === "string" ? /^amqps?:\/\//i.test(target) && URL.canParse(target) : target instanceof Object
   if (!isValid) throw new TypeError("connection must be an amqp:// or amqps:// URL, or amqplib's object form of one")
 
-  return async (onError) => {
+  const open = async (onError: (error: unknown) => void): Promise<Link> => {
     const cut = new AbortController()
     // With Nagle's algorithm, a lone ack or publish can wait 40 ms.
     const options = { noDelay: true, timeout: patience, ...socket, signal: cut.signal }
     const model = await connect(target as string | Options.Connect, options)
-    model.on("error", onError)
-    const destroy = (): void => cut.abort()
-    // Not at once: amqplib closes a lost connection's channels first, and a close asked for then is never answered.
-    const close = (): Promise<void> => bestEffort(Promise.resolve().then(() => model.close())).then(destroy)
-    return { model, close, destroy }
+    return { model: model.on("error", onError), destroy: () => cut.abort() }
   }
+  // A close that is asked for while the connection is being lost is never answered, but the event still comes.
+  const close = ({ destroy, model }: Link): Effect.Effect<void> =>
+    Effect.map(
+      bestEffort(() => Promise.race([once(model, "close"), model.close()])),
+      destroy
+    )
+  return (onError) =>
+    Effect.acquireRelease(
+      Effect.tryPromise(() => open(onError)),
+      close
+    )
 }
 
 /** AMQP's limit for a routing key, a queue's name and a message's id. */

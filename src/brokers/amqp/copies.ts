@@ -1,7 +1,8 @@
 import type { ConsumeMessage, Options } from "amqplib"
+import * as Effect from "effect/Effect"
 import { Unsendable } from "../../outbox/Publisher.js"
-import type { Progress } from "../shared/seeThrough.js"
-import type { Outgoing, Outlet } from "./Outlet.js"
+import type { Progress, QueueCall } from "../consumer/Transport.js"
+import type { GetChannel, Outgoing } from "./ConfirmChannel.js"
 
 /** Where dead letters are published. */
 export interface DeadLetters {
@@ -54,48 +55,42 @@ const copyOf = ({ fields, properties }: ConsumeMessage, added: object): Options.
 }
 
 /** Publishes the copies that take a message's place. The message is acked only once its copy is confirmed. */
-export class Copier {
-  readonly #outlet: Outlet
-  readonly #queue: string
-  readonly #deadLetters: DeadLetters | undefined
-
-  constructor(outlet: Outlet, queue: string, deadLetters: DeadLetters | undefined) {
-    this.#outlet = outlet
-    this.#queue = queue
-    this.#deadLetters = deadLetters
-  }
-
+export interface Copier {
   /** To the back of its queue. A requeue would count toward the delivery limit, and could not carry the history. */
-  putBack(message: ConsumeMessage, { failures, lost, wait }: History): Promise<void> {
-    const properties = copyOf(message, {
-      "x-idempotency-failures": failures,
-      "x-idempotency-wait": Math.ceil(wait),
-      "x-idempotency-due": Date.now() + Math.ceil(wait),
-      "x-idempotency-lost": lost
-    })
-    return this.#send({ exchange: "", routingKey: this.#queue, content: message.content, properties })
-  }
-
+  readonly putBack: (message: ConsumeMessage, history: History) => QueueCall
   /** A reject could not carry the reason, and on a queue without a dead-letter exchange it would discard the message. */
-  async deadLetter(message: ConsumeMessage, reason: string): Promise<void> {
-    const own = { exchange: "", routingKey: `${this.#queue}.dead-letters` }
-    const { exchange, routingKey = message.fields.routingKey } = this.#deadLetters ?? own
-    const { expiration: _expiration, ...properties } = copyOf(message, { "x-idempotency-error": reason })
-    const letter = { exchange, routingKey, content: message.content, properties: { ...properties, persistent: true } }
-    try {
-      await this.#send(letter)
-    } catch (error) {
-      if (this.#deadLetters !== undefined || !(error instanceof Unsendable)) throw error
-      // Looking at a dead letter and requeueing it must not count toward a delivery limit that would drop it, and a
-      // policy that limits the length must not drop the oldest.
-      const settings = { "x-queue-type": "quorum", "x-delivery-limit": 2 ** 31 - 1, "x-overflow": "reject-publish" }
-      await this.#outlet.declareQueue(routingKey, { durable: true, arguments: settings })
-      await this.#send(letter)
-    }
-  }
+  readonly deadLetter: (message: ConsumeMessage, reason: string) => QueueCall
+}
 
-  async #send(message: Outgoing): Promise<void> {
-    const [outcome] = await this.#outlet.send([message])
-    if (outcome !== "confirmed") throw outcome
+// Looking at a dead letter and requeueing it must not count toward a delivery limit that would drop it, and a policy
+// that limits the length must not drop the oldest.
+const deadLetterQueue = { "x-queue-type": "quorum", "x-delivery-limit": 2 ** 31 - 1, "x-overflow": "reject-publish" }
+
+export const makeCopier = (getChannel: GetChannel, queue: string, deadLetters: DeadLetters | undefined): Copier => {
+  const send = Effect.fnUntraced(function* (message: Outgoing) {
+    const [outcome] = yield* (yield* getChannel).send([message])
+    if (outcome !== "confirmed") yield* Effect.fail(outcome)
+  })
+  return {
+    putBack: (message, { failures, lost, wait }) => {
+      const properties = copyOf(message, {
+        "x-idempotency-failures": failures,
+        "x-idempotency-wait": Math.ceil(wait),
+        "x-idempotency-due": Date.now() + Math.ceil(wait),
+        "x-idempotency-lost": lost
+      })
+      return send({ exchange: "", routingKey: queue, content: message.content, properties })
+    },
+    deadLetter: (message, reason) => {
+      const own = { exchange: "", routingKey: `${queue}.dead-letters` }
+      const { exchange, routingKey = message.fields.routingKey } = deadLetters ?? own
+      const { expiration: _expiration, ...kept } = copyOf(message, { "x-idempotency-error": reason })
+      const store = send({ exchange, routingKey, content: message.content, properties: { ...kept, persistent: true } })
+      const declare = Effect.flatMap(getChannel, ({ declareQueue }) =>
+        declareQueue(routingKey, { durable: true, arguments: deadLetterQueue })
+      )
+      const isQueueMissing = (error: unknown): boolean => deadLetters === undefined && error instanceof Unsendable
+      return Effect.catchIf(store, isQueueMissing, () => Effect.zipRight(declare, store))
+    }
   }
 }

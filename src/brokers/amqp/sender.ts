@@ -1,14 +1,15 @@
+import * as Effect from "effect/Effect"
+import type * as Scope from "effect/Scope"
 import type { Encoded } from "../../outbox/Publisher.js"
 import { envelopeMark, type Sender } from "../shared/publisher.js"
 import { type Dial, fitsShortString } from "./connection.js"
-import { type Outgoing, Outlet } from "./Outlet.js"
+import { openConfirmChannel, type Outgoing } from "./ConfirmChannel.js"
 
 // The envelope has them all, so one that AMQP has no room for is left out.
 const ifShort = (name: string, text: string | undefined): object | undefined =>
   text !== undefined && fitsShortString(text) ? { [name]: text } : undefined
 
-export const openSender = (dial: Dial, exchange: string): Sender => {
-  const outlet = new Outlet(dial)
+export const openSender = (dial: Dial, exchange: string): Effect.Effect<Sender, never, Scope.Scope> => {
   const toOutgoing = ({ body, correlationId, id, source, topic, traceparent }: Encoded): Outgoing => ({
     exchange,
     routingKey: topic,
@@ -23,9 +24,8 @@ export const openSender = (dial: Dial, exchange: string): Sender => {
       ...ifShort("correlationId", correlationId)
     }
   })
-  return {
-    send: (messages, givenUp) => outlet.send(messages.map(toOutgoing), givenUp),
-    probe: () => outlet.ready(),
-    close: () => outlet.close()
-  }
+  return Effect.map(openConfirmChannel(dial), (getChannel) => ({
+    send: (messages) => Effect.flatMap(getChannel, ({ send }) => send(messages.map(toOutgoing))),
+    probe: getChannel
+  }))
 }

@@ -1,33 +1,30 @@
 import { connect, type NatsConnection, type NodeConnectionOptions } from "@nats-io/transport-node"
-import { bestEffort, patience } from "../shared/promises.js"
+import * as Effect from "effect/Effect"
+import type * as Scope from "effect/Scope"
+import { bestEffort, patience } from "../shared/patience.js"
 
 /** Options for a connection of the Layer's own, such as `{ servers }`; or an open connection, which is left open. */
 export type Connection = NodeConnectionOptions | NatsConnection
-
-export interface Link {
-  readonly nats: NatsConnection
-  /** Sends what is buffered, and closes a connection of the Layer's own. */
-  readonly close: () => Promise<unknown>
-}
 
 export const checkConnection = (connection: Connection): Connection => {
   if (typeof connection === "object" && connection !== null) return connection
   throw new TypeError("connection must be NATS connection options, such as { servers }, or an open connection")
 }
 
-export const link = async (connection: Connection): Promise<Link> => {
-  if ("publish" in connection) return { nats: connection, close: () => bestEffort(connection.flush()) }
-  // By default the client gives up for good after ten tries, and takes minutes to notice a dead link.
-  const nats = await connect({
-    maxReconnectAttempts: -1,
-    ignoreAuthErrorAbort: true,
-    pingInterval: 15_000,
-    timeout: patience,
-    // A stack trace for every publish, which nothing here reads.
-    noAsyncTraces: true,
-    ...connection
-  })
-  return { nats, close: () => bestEffort(nats.flush()).then(() => bestEffort(nats.close())) }
+// By default the client gives up for good after ten tries, takes minutes to notice a dead link, and captures a stack
+// trace for every publish.
+const defaults = { maxReconnectAttempts: -1, ignoreAuthErrorAbort: true, pingInterval: 15_000, noAsyncTraces: true }
+
+/** Closing the Scope sends what is buffered, and closes a connection of the Layer's own. */
+export const link = (connection: Connection): Effect.Effect<NatsConnection, unknown, Scope.Scope> => {
+  const opened =
+    "publish" in connection
+      ? Effect.succeed(connection)
+      : Effect.acquireRelease(
+          Effect.tryPromise(() => connect({ ...defaults, timeout: patience, ...connection })),
+          (nats) => bestEffort(() => nats.close())
+        )
+  return Effect.tap(opened, (nats) => Effect.addFinalizer(() => bestEffort(() => nats.flush())))
 }
 
 /** The header that carries `envelopeMark`. */

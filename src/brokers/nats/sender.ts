@@ -1,8 +1,11 @@
-import { jetstream, JetStreamApiError, type JetStreamOptions } from "@nats-io/jetstream"
+import { jetstream, JetStreamApiError, type JetStreamClient, type JetStreamOptions } from "@nats-io/jetstream"
 import { headers, InvalidArgumentError } from "@nats-io/transport-node"
+import * as Deferred from "effect/Deferred"
+import * as Effect from "effect/Effect"
+import type * as Scope from "effect/Scope"
 import { type Encoded, type Outcome, Unavailable } from "../../outbox/Publisher.js"
-import { Lifeline, Reopening } from "../shared/promises.js"
 import { brokerId, envelopeMark, type Sender, unavailable, unsendable } from "../shared/publisher.js"
+import { reopening } from "../shared/reopening.js"
 import { type Connection, isSubject, link, typeHeader } from "./connection.js"
 import { isUnrouted, store } from "./store.js"
 
@@ -10,54 +13,59 @@ import { isUnrouted, store } from "./store.js"
 // or a sealed stream, would meet every message.
 const faultsOfMessage = new Set([10054, 10097])
 
-export const openSender = (connection: Connection, options: JetStreamOptions | undefined): Sender => {
-  const current = new Reopening(async (lost) => {
-    const opened = await link(connection)
-    const lifeline = new Lifeline()
-    void opened.nats.closed().then(() => {
-      if (opened.nats !== connection) lost()
-      lifeline.cut(new Error("The connection to NATS closed"))
-    })
-    return { ...opened, lifeline, js: jetstream(opened.nats, options) }
-  })
+const sendAll = (js: JetStreamClient, messages: ReadonlyArray<Encoded>): Promise<Array<Outcome>> => {
+  const unrouted = new Map<string, Promise<boolean>>()
 
-  const send: Sender["send"] = async (messages, givenUp) => {
-    const { js } = await current.get()
-    givenUp.throwIfAborted()
-    const unrouted = new Map<string, Promise<boolean>>()
-
-    const explain = async (topic: string, error: unknown): Promise<Outcome> => {
-      if (error instanceof Unavailable) return error
-      // Over the server's max_payload.
-      if (error instanceof InvalidArgumentError) return unsendable(error.message)
-      if (error instanceof JetStreamApiError)
-        return faultsOfMessage.has(error.code) ? unsendable(error.message) : unavailable(error)
-      if (!unrouted.has(topic)) unrouted.set(topic, isUnrouted(js, topic))
-      return (await unrouted.get(topic))
-        ? unsendable(`No stream takes the subject ${JSON.stringify(topic)}`)
-        : unavailable(error)
-    }
-
-    const sendOne = async (message: Encoded): Promise<Outcome> => {
-      const { body, topic, traceparent } = message
-      if (!isSubject(topic)) return unsendable(`${JSON.stringify(topic)} is not a subject that can be published to`)
-      const head = headers()
-      head.set(typeHeader, envelopeMark)
-      if (traceparent !== undefined && !/[\r\n]/.test(traceparent)) head.set("traceparent", traceparent)
-      // A stream drops repeats across all of its subjects.
-      const msgID = `${brokerId(message)}@${encodeURIComponent(topic)}`
-      try {
-        await store(js, topic, body, { headers: head, msgID })
-        return "confirmed"
-      } catch (error) {
-        return explain(topic, error)
-      }
-    }
-    return Promise.all(messages.map(sendOne))
+  const explain = async (topic: string, error: unknown): Promise<Outcome> => {
+    if (error instanceof Unavailable) return error
+    // Over the server's max_payload.
+    if (error instanceof InvalidArgumentError) return unsendable(error.message)
+    if (error instanceof JetStreamApiError)
+      return faultsOfMessage.has(error.code) ? unsendable(error.message) : unavailable(error)
+    if (!unrouted.has(topic)) unrouted.set(topic, isUnrouted(js, topic))
+    return (await unrouted.get(topic))
+      ? unsendable(`No stream takes the subject ${JSON.stringify(topic)}`)
+      : unavailable(error)
   }
 
-  // The server answers a ping after all that came before it. The client fails one when it reconnects, but not when it closes.
-  const probe: Sender["probe"] = () => current.get().then(({ lifeline, nats }) => lifeline.hold(() => nats.flush()))
+  const sendOne = async (message: Encoded): Promise<Outcome> => {
+    const { body, topic, traceparent } = message
+    if (!isSubject(topic)) return unsendable(`${JSON.stringify(topic)} is not a subject that can be published to`)
+    const head = headers()
+    head.set(typeHeader, envelopeMark)
+    if (traceparent !== undefined && !/[\r\n]/.test(traceparent)) head.set("traceparent", traceparent)
+    // A stream drops repeats across all of its subjects.
+    const msgID = `${brokerId(message)}@${encodeURIComponent(topic)}`
+    try {
+      await store(js, topic, body, { headers: head, msgID })
+      return "confirmed"
+    } catch (error) {
+      return explain(topic, error)
+    }
+  }
+  return Promise.all(messages.map(sendOne))
+}
 
-  return { send, probe, close: () => current.end((opened) => opened.close()) }
+export const openSender = (
+  connection: Connection,
+  options: JetStreamOptions | undefined
+): Effect.Effect<Sender, never, Scope.Scope> => {
+  const open = Effect.fnUntraced(function* (lost: () => void) {
+    const nats = yield* link(connection)
+    const closed = yield* Deferred.make<never, string>()
+    void nats.closed().then(() => {
+      if (nats !== connection) lost()
+      Deferred.unsafeDone(closed, Effect.fail("The connection to NATS closed"))
+    })
+    // The server answers a ping after all that came before it. The client fails one when it reconnects, but not when it closes.
+    const probe = Effect.raceFirst(
+      Effect.tryPromise(() => nats.flush()),
+      closed
+    )
+    return { js: jetstream(nats, options), probe }
+  })
+  return Effect.map(reopening(open), (current) => ({
+    send: (messages) => Effect.flatMap(current, ({ js }) => Effect.tryPromise(() => sendAll(js, messages))),
+    probe: Effect.flatMap(current, ({ probe }) => probe)
+  }))
 }

@@ -1,7 +1,10 @@
-import * as Deferred from "effect/Deferred"
+import * as Cause from "effect/Cause"
 import * as Effect from "effect/Effect"
-import * as FiberId from "effect/FiberId"
+import type * as Exit from "effect/Exit"
+import * as Fiber from "effect/Fiber"
+import * as FiberSet from "effect/FiberSet"
 import * as Layer from "effect/Layer"
+import type * as Scope from "effect/Scope"
 import { type Encoded, type Outcome, Publisher, type Service, Unavailable, Unsendable } from "../../outbox/Publisher.js"
 import { textOf } from "./BrokerError.js"
 
@@ -10,11 +13,9 @@ export const envelopeMark = "effect-idempotency/envelope"
 
 /** A broker's part of a Publisher. It connects on first use, so that an application starts while its broker is down. */
 export interface Sender {
-  /** `givenUp` aborts when the caller stops waiting. */
-  readonly send: (messages: ReadonlyArray<Encoded>, givenUp: AbortSignal) => Promise<ReadonlyArray<Outcome>>
-  /** Resolves once the client holds nothing of the sends that failed or were given up, and rejects in an outage. */
-  readonly probe: () => Promise<unknown>
-  readonly close: () => Promise<unknown>
+  readonly send: (messages: ReadonlyArray<Encoded>) => Effect.Effect<ReadonlyArray<Outcome>, unknown>
+  /** Succeeds once the client holds nothing of the sends that failed or were interrupted, and fails in an outage. */
+  readonly probe: Effect.Effect<unknown, unknown>
 }
 
 export const unavailable = (error: unknown): Unavailable => new Unavailable({ message: textOf(error) })
@@ -38,41 +39,27 @@ export const idWithin = (text: string): string | undefined => {
  * A client buffers whatever a silent broker does not read, and cannot take it back. So after a send that failed or was
  * given up, the next ones wait here, where an interruption frees them, until one probe is answered.
  */
-const publishWith = (sender: Sender): Service["publish"] => {
+const publishWith = Effect.fnUntraced(function* ({ probe, send }: Sender) {
+  const fork = yield* FiberSet.makeRuntime()
   let isInDoubt = false
-  let probing: Deferred.Deferred<void, Unavailable> | undefined
+  let probing: Fiber.RuntimeFiber<Exit.Exit<unknown, unknown>> | undefined
+  const settleDoubt = Effect.exit(Effect.interruptible(Effect.map(probe, () => (isInDoubt = false))))
+  const answering = Effect.suspend(() => {
+    if (!isInDoubt) return Effect.void
+    if (probing?.unsafePoll() !== null) probing = fork(settleDoubt)
+    return Effect.flatten(Effect.flatten(Fiber.await(probing!)))
+  })
 
-  const startProbe = (): Deferred.Deferred<void, Unavailable> => {
-    const answer = Deferred.unsafeMake<void, Unavailable>(FiberId.none)
-    const end = (failure: Unavailable | undefined): void => {
-      probing = undefined
-      isInDoubt = failure !== undefined
-      Deferred.unsafeDone(answer, failure === undefined ? Effect.void : Effect.fail(failure))
-    }
-    sender.probe().then(
-      () => end(undefined),
-      (error: unknown) => end(unavailable(error))
-    )
-    return answer
-  }
-  const answering = Effect.suspend(() => (isInDoubt ? Deferred.await((probing ??= startProbe())) : Effect.void))
-
-  return (messages) => {
-    const send = Effect.tryPromise({ try: (givenUp) => sender.send(messages, givenUp), catch: unavailable })
-    const watched = Effect.onExit(send, (exit) =>
+  const publish: Service["publish"] = (messages) => {
+    const watched = Effect.onExit(send(messages), (exit) =>
       Effect.sync(() => {
         isInDoubt ||= exit._tag === "Failure" || exit.value.some((outcome) => outcome instanceof Unavailable)
       })
     )
-    return Effect.zipRight(answering, watched)
+    return Effect.catchAllCause(Effect.zipRight(answering, watched), (cause) => unavailable(Cause.squash(cause)))
   }
-}
+  return { publish }
+})
 
-export const makePublisher = (open: () => Sender): Layer.Layer<Publisher> =>
-  Layer.scoped(
-    Publisher,
-    Effect.map(
-      Effect.acquireRelease(Effect.sync(open), (sender) => Effect.promise(() => sender.close())),
-      (sender) => ({ publish: publishWith(sender) })
-    )
-  )
+export const makePublisher = (open: Effect.Effect<Sender, never, Scope.Scope>): Layer.Layer<Publisher> =>
+  Layer.scoped(Publisher, Effect.flatMap(open, publishWith))

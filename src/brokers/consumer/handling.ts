@@ -8,15 +8,17 @@ import * as Schema from "effect/Schema"
 import * as Tracer from "effect/Tracer"
 import { codecOf } from "../../guard/codec.js"
 import { namespaceOf, type Namespace } from "../../guard/Namespace.js"
+import { backoff } from "../../core/backoff.js"
 import { toCount, toMillis } from "../../core/options.js"
 import { inspect } from "../../Storage.js"
 import { transaction } from "../../sql/Transactions.js"
 import { type AnyHandler, guardMessages, keyReader } from "../../tiers/guardMessages.js"
 import { type AnyMessage, decoder } from "./decode.js"
 import { judge, oneLine, reasonOf } from "./judge.js"
-import type { AnyOptions, Delivery, Former, Signal } from "./types.js"
+import type { AnyOptions } from "./options.js"
+import type { AnyDelivery, AnyTransport } from "./Transport.js"
 
-/** What an adapter must do with a message. */
+/** What one try means for its message. */
 export type Verdict =
   | { readonly _tag: "Ack"; readonly message: AnyMessage; readonly skipped: boolean }
   /** Try again after `delay` milliseconds. Only if it `failed` does that use an attempt. */
@@ -24,26 +26,20 @@ export type Verdict =
   | { readonly _tag: "DeadLetter"; readonly reason: string }
   /** The handler has moved it, and ended with the error that tells the broker so. */
   | { readonly _tag: "Moved"; readonly error: Error }
-  /** The Layer is closing: hand it back. */
-  | { readonly _tag: "Unstarted" }
+  /** Storage could not be asked. */
+  | { readonly _tag: "Outage"; readonly reason: string }
 
-export type Turn = Verdict | { readonly _tag: "Outage"; readonly reason: string }
+export type Try<A = Verdict> = Effect.Effect<A, never, unknown>
 
-export type SignalOf = (error: unknown) => Signal | undefined
-
-/** A handler with its options checked: everything about a consumer that is the same on every broker. */
+/** A handler with its options checked. */
 export interface Handling {
   readonly from: string
   readonly concurrency: number
   readonly namespace: Namespace
   readonly keyOf: (message: unknown) => string | undefined
-  /** With a `doom`, the message is dead-lettered for that reason where its handler would have run. */
-  readonly turn: (
-    delivery: Delivery,
-    failures: number,
-    attempts?: number,
-    doom?: string
-  ) => Effect.Effect<Turn, never, unknown>
+  /** Decodes a message, and runs the guarded handler. With `giveUp`, it is dead-lettered for that reason in place of a run. */
+  readonly tryOnce: (delivery: AnyDelivery, failures: number, giveUp?: string) => Try
+  /** Logs and counts the decision to dead-letter a message. */
   readonly deadLetter: (id: string | undefined, reason: string, cause?: Cause.Cause<unknown>) => Effect.Effect<Verdict>
   readonly annotate: (log: Effect.Effect<void>) => Effect.Effect<void>
 }
@@ -67,22 +63,19 @@ const inTrace = <A, E, R>(name: string, message: AnyMessage, run: Effect.Effect<
 }
 
 /** Bad options throw here, at start-up, rather than at the first message. */
-export const makeHandling = (
-  from: string,
-  handler: AnyHandler,
-  options: AnyOptions,
-  signalOf: SignalOf = () => undefined
-): Handling => {
+export const makeHandling = (transport: AnyTransport, handler: AnyHandler, options: AnyOptions): Handling => {
+  const { name: from, signalOf = () => undefined } = transport
+  const spanName = `process ${from}`
   const { inbox, subscriber } = options
   // Either slip would quietly leave the handler's writes outside the marker's transaction.
   if (inbox !== undefined && typeof inbox !== "boolean") throw new TypeError("inbox must be true or false")
   if ("transaction" in options) throw new TypeError("A consumer takes inbox: true in place of transaction")
   const namespace = namespaceOf(inbox === true ? "inbox" : "queue", subscriber, "subscriber")
-  const decode = decoder(options)
+  const decode = decoder(options, from)
   const failure = codecOf("failure", options.failure)
   const usualAttempts = toCount("attempts", options.attempts ?? 15)
-  const minBackoff = toMillis("minBackoff", options.minBackoff ?? "1 second")
-  const maxBackoff = toMillis("maxBackoff", options.maxBackoff ?? Duration.millis(Math.max(minBackoff, 60_000)))
+  const min = toMillis("minBackoff", options.minBackoff ?? "1 second")
+  const max = toMillis("maxBackoff", options.maxBackoff ?? Duration.millis(Math.max(min, 60_000)))
   const counter = Metric.tagged(Metric.tagged(deadLetters, "tier", namespace.tier), "name", namespace.name)
 
   const started = new WeakSet<object>()
@@ -94,7 +87,7 @@ export const makeHandling = (
     ),
     transaction: inbox === true ? transaction : undefined,
     wait: options.wait ?? Duration.zero,
-    // The Runner gives the grace itself: an interrupted guard could not report that its handler had finished.
+    // The consumer interrupts only after `grace`, because an interrupted guard could not report a finished handler.
     callerGivesGrace: true,
     unsafeDropInFlight: false
   }
@@ -112,67 +105,62 @@ export const makeHandling = (
       Effect.as({ _tag: "DeadLetter", reason: oneLine(reason) })
     )
 
-  // A record that is older than the message belongs to an earlier message with the same former id.
-  const underFormerId = (message: AnyMessage, { id, sentAt }: Former): Effect.Effect<AnyMessage, unknown, unknown> => {
-    const key = readKey({ ...message, id })
-    return Effect.map(inspect(typeof key === "string" ? key : undefined), (record) =>
-      Option.exists(record, ({ since }) => (since?.getTime() ?? sentAt) >= sentAt) ? { ...message, id } : message
-    )
+  const recover = (cause: Cause.Cause<unknown>, delivery: AnyDelivery, failures: number, message?: AnyMessage): Try => {
+    const { id } = message ?? delivery
+    const signal = [...Cause.failures(cause), ...Cause.defects(cause)].map(signalOf).find((each) => each !== undefined)
+    if (signal?._tag === "Moved") return Effect.succeed({ _tag: "Moved", error: signal.error })
+    if (signal?._tag === "GiveUp") return deadLetter(id, signal.error.message, cause)
+    const reason = reasonOf(cause)
+    const finding = message === undefined ? undefined : judge(cause, started.has(message), failure)
+    switch (finding?._tag) {
+      case "Processed":
+        return Effect.succeed({ _tag: "Ack", message: message!, skipped: true })
+      case "Blocked":
+        return Effect.succeed({ _tag: "Later", delay: finding.delay, failed: false, reason })
+      case "Outage":
+        return Effect.succeed({ _tag: "Outage", reason })
+      case "Hopeless":
+        return deadLetter(id, reason, cause)
+    }
+    const attempts = delivery.attempts ?? usualAttempts
+    const count = `Attempt ${failures + 1} of ${attempts} failed`
+    if (failures + 1 >= attempts) return deadLetter(id, `${count}: ${reason}`, cause)
+    const delay = backoff({ min, max }, failures)
+    return Effect.as(annotate(Effect.logWarning(count, cause), id), { _tag: "Later", delay, failed: true, reason })
   }
 
-  const turn: Handling["turn"] = (delivery, failures, attempts = usualAttempts, doom) => {
+  const tryOnce: Handling["tryOnce"] = (delivery, failures, giveUp) => {
     let message: AnyMessage | undefined
 
-    const run = (decoded: Either.Either<AnyMessage, string>): Effect.Effect<Turn, unknown, unknown> => {
-      if (Either.isLeft(decoded)) return deadLetter(delivery.plain.id, decoded.left)
-      const { former, plain } = delivery
-      message = decoded.right
-      return former === undefined || message.id !== plain.id
-        ? guard(message)
-        : Effect.matchEffect(underFormerId(message, former), {
-            onSuccess: guard,
-            onFailure: (error) => Effect.succeed<Turn>({ _tag: "Outage", reason: String(error) })
-          })
-    }
-
-    const guard = (read: AnyMessage): Effect.Effect<Turn, unknown, unknown> => {
+    const guard = (read: AnyMessage): Effect.Effect<Verdict, unknown, unknown> => {
       message = read
-      const ack = (): Turn => ({ _tag: "Ack", message: read, skipped: !started.has(read) })
-      return Effect.map(inTrace(`process ${from}`, read, (doom === undefined ? guarded : guardAlone)(read)), ack)
+      const run = inTrace(spanName, read, (giveUp === undefined ? guarded : guardAlone)(read))
+      return Effect.map(run, () => ({ _tag: "Ack", message: read, skipped: !started.has(read) }))
     }
 
-    const recover = (cause: Cause.Cause<unknown>): Effect.Effect<Turn> => {
-      const id = (message ?? delivery.plain).id
-      if (doom !== undefined && Cause.squash(cause) === unfinished) return deadLetter(id, doom)
-      const signal = [...Cause.failures(cause), ...Cause.defects(cause)]
-        .map(signalOf)
-        .find((each) => each !== undefined)
-      if (signal?._tag === "Moved") return Effect.succeed({ _tag: "Moved", error: signal.error })
-      if (signal?._tag === "GiveUp") return deadLetter(id, signal.error.message, cause)
-      const reason = reasonOf(cause)
-      const finding = message === undefined ? undefined : judge(cause, started.has(message), failure)
-      switch (finding?._tag) {
-        case "Processed":
-          return Effect.succeed({ _tag: "Ack", message: message!, skipped: true })
-        case "Blocked":
-          return Effect.succeed({ _tag: "Later", delay: finding.delay, failed: false, reason })
-        case "Outage":
-          return Effect.succeed({ _tag: "Outage", reason })
-        case "Hopeless":
-          return deadLetter(id, reason, cause)
-      }
-      const count = `Attempt ${failures + 1} of ${attempts} failed`
-      if (failures + 1 >= attempts) return deadLetter(id, `${count}: ${reason}`, cause)
-      const delay = Math.min(minBackoff * 2 ** failures, maxBackoff)
-      return Effect.as(annotate(Effect.logWarning(count, cause), id), { _tag: "Later", delay, failed: true, reason })
+    const onDecoded = (decoded: Either.Either<AnyMessage, string>): Effect.Effect<Verdict, unknown, unknown> => {
+      if (Either.isLeft(decoded)) return deadLetter(delivery.id, decoded.left)
+      const [read, { former }] = [(message = decoded.right), delivery]
+      if (former === undefined || read.id !== delivery.id) return guard(read)
+      const renamed = { ...read, id: former.id }
+      const key = readKey(renamed)
+      return Effect.matchEffect(inspect(typeof key === "string" ? key : undefined), {
+        // A record that is older than the message belongs to an earlier message with the same former id.
+        onSuccess: (record) =>
+          guard(Option.exists(record, ({ since }) => (since?.getTime() ?? Infinity) >= former.sentAt) ? renamed : read),
+        onFailure: (error) => Effect.succeed<Verdict>({ _tag: "Outage", reason: String(error) })
+      })
     }
 
     return Effect.catchAllCause(
-      Effect.suspend(() => Effect.flatMap(decode(delivery), run)),
-      recover
+      Effect.suspend(() => Effect.flatMap(decode(delivery), onDecoded)),
+      (cause) =>
+        giveUp !== undefined && Cause.squash(cause) === unfinished
+          ? deadLetter((message ?? delivery).id, giveUp)
+          : recover(cause, delivery, failures, message)
     )
   }
 
   const concurrency = toCount("concurrency", options.concurrency ?? 8)
-  return { from, concurrency, namespace, keyOf: guarded.keyOf, turn, deadLetter, annotate }
+  return { from, concurrency, namespace, keyOf: guarded.keyOf, tryOnce, deadLetter, annotate }
 }

@@ -7,7 +7,7 @@ import type { DurationInput } from "../../core/options.js"
 import type { AnySchema, Key, Policy } from "../../guard/Options.js"
 import type { Entry, Storage } from "../../Storage.js"
 import type { PostgresStorage } from "../../sql/Transactions.js"
-import type { BrokerError } from "./BrokerError.js"
+import type { BrokerError } from "../shared/BrokerError.js"
 
 /** What a handler gets, whether an envelope or a plain message arrived. */
 export interface Received<Payload, Raw, Id extends string | undefined = string> extends Metadata {
@@ -63,8 +63,8 @@ export interface Consumer<M, R, Inbox extends boolean> extends Layer.Layer<
 > {
   /**
    * The stored key, for `Storage.inspect` and `Storage.forget`. `source` is an envelope's own (`undefined` if it has
-   * none), or for a plain message `bull/<queue>`, `nats/<stream>` or `amqp/<queue>`. With a `key` or `source` function,
-   * give it the whole message. From an id alone, use `inspect`.
+   * none), or for a plain message `bull/<queue>`, `nats/<stream>`, `amqp/<queue>` or your transport's name.
+   * With a `key` or `source` function, give it the whole message. From an id alone, use `inspect`.
    */
   readonly keyOf: (message: M | { readonly id: string; readonly source: string | undefined }) => string | undefined
   /**
@@ -76,39 +76,3 @@ export interface Consumer<M, R, Inbox extends boolean> extends Layer.Layer<
 
 /** `HandlingOptions` without its type parameters. */
 export type AnyOptions = HandlingOptions<unknown, unknown, unknown, unknown, AnySchema, boolean>
-
-/** What a broker knows of a message that was out before, and came back unsettled. */
-export interface Redelivery {
-  /** How often a worker vanished with it, running or waiting. Zero on a broker that cannot tell. */
-  readonly lost: number
-  /** The same in every delivery. Unlike an id, every message has one, and it needs no decoding. */
-  readonly identity: string
-}
-
-/** An error that a handler meant for its broker: it has `Moved` its message itself, or wants no retry. */
-export interface Signal {
-  readonly _tag: "Moved" | "GiveUp"
-  readonly error: Error
-}
-
-/** The id under which release 0.1.0 may have recorded a redelivered message, where that is not its id today. */
-export interface Former {
-  readonly id: string
-  /** When the message was made, in epoch milliseconds. */
-  readonly sentAt: number
-}
-
-/** A message as its broker sees it. */
-export interface Delivery {
-  readonly raw: unknown
-  /** Bytes, or the value where the client has parsed the JSON. */
-  readonly body: unknown
-  /** Whether a `layerPublisher` sent it. */
-  readonly marked: boolean
-  /** What identifies and describes it if it is plain. */
-  readonly plain: Metadata & { readonly id: string | undefined }
-  readonly former?: Former | undefined
-  readonly again?: Redelivery | undefined
-  /** True once the broker has taken it back. */
-  readonly isLost?: () => boolean
-}

@@ -4,12 +4,15 @@ import * as ParseResult from "effect/ParseResult"
 import * as Schema from "effect/Schema"
 import * as Envelope from "../../Envelope.js"
 import { decodeJson, type Parsed, parseJson } from "./integers.js"
-import type { AnyOptions, Delivery, Received } from "./types.js"
+import type { AnyOptions, Received } from "./options.js"
+import type { AnyDelivery } from "./Transport.js"
 
 export type AnyMessage = Received<unknown, unknown, string | undefined>
 
 /** The message, or on the left why there is none. */
-export type Decode = (delivery: Delivery) => Effect.Effect<Either.Either<AnyMessage, string>, never, unknown>
+export type Decode = (
+  delivery: Pick<AnyDelivery, "id" | "body" | "raw" | "isEnvelope" | "metadata">
+) => Effect.Effect<Either.Either<AnyMessage, string>, never, unknown>
 
 const utf8 = new TextDecoder("utf-8", { fatal: true })
 const looksLikeEnvelope = Schema.is(Schema.Struct({ id: Schema.String, payload: Schema.Object }))
@@ -27,35 +30,39 @@ const describe = (issue: ParseResult.ParseIssue): string => {
 }
 
 /** Reads deliveries by their mark and the `format` option. A body's shape never decides: a payload can look like an envelope. */
-export const decoder = ({ format = "json", payload }: AnyOptions): Decode => {
+export const decoder = ({ format = "json", payload }: AnyOptions, source: string): Decode => {
   if (!Schema.isSchema(payload)) throw new TypeError("payload must be a Schema")
   if (!["json", "envelope", "bytes"].includes(format))
     throw new TypeError('format must be "json", "envelope" or "bytes"')
   const decodePayload = decodeJson(payload)
   const decodeEnvelope = decodeJson(Envelope.schema(payload))
 
-  return ({ body, marked, plain, raw }) => {
-    let parsed: Parsed = { value: body }
-    if (body instanceof Uint8Array && (marked || format !== "bytes")) {
-      try {
-        parsed = parseJson(utf8.decode(body))
-      } catch {
-        return Effect.succeed(Either.left("The message is not JSON in UTF-8"))
-      }
-    }
-    if (marked || format === "envelope") {
+  return ({ body, id, isEnvelope = false, metadata, raw }) => {
+    const parsed = parse(body, format === "bytes" && !isEnvelope)
+    if (parsed === undefined) return Effect.succeed(Either.left("The message is not JSON in UTF-8"))
+    if (isEnvelope || format === "envelope") {
       return Effect.match(decodeEnvelope(parsed), {
-        onSuccess: (envelope) => Either.right({ traceparent: plain.traceparent, ...envelope, raw }),
+        onSuccess: (envelope) => Either.right({ traceparent: metadata?.traceparent, ...envelope, raw }),
         onFailure: (issue) => Either.left(describe(issue))
       })
     }
     return Effect.match(decodePayload(parsed), {
       // The spread comes last: V8 adds properties to a spread copy many times more slowly.
-      onSuccess: (decoded) => Either.right({ payload: decoded, raw, ...plain }),
+      onSuccess: (decoded) => Either.right({ payload: decoded, raw, id, source, ...metadata }),
       onFailure: (issue) =>
         Either.left(
           describe(issue) + (looksLikeEnvelope(parsed.value) ? '. If it is an envelope, set format: "envelope"' : "")
         )
     })
+  }
+}
+
+const parse = (body: AnyDelivery["body"], asBytes: boolean): Parsed | undefined => {
+  if (typeof body === "object" && body !== null && "value" in body) return body
+  if (asBytes) return { value: typeof body === "string" ? Buffer.from(body) : body }
+  try {
+    return parseJson(typeof body === "string" ? body : utf8.decode(body))
+  } catch {
+    return undefined
   }
 }
