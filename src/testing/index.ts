@@ -11,3 +11,4 @@ export {
   schedules,
   storageFaults
 } from "./schedules.js"
+export { type TestQueue, transportContract } from "./transportContract.js"

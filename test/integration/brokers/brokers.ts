@@ -2,8 +2,13 @@ import { AckPolicy, type ConsumerConfig, jetstream, jetstreamManager, type Strea
 import { connect as connectNats, headers } from "@nats-io/transport-node"
 import { type ConfirmChannel, connect as connectAmqp, type GetMessage } from "amqplib"
 import { Queue } from "bullmq"
+import type { TestQueue } from "effect-idempotency/testing"
 import { Redis } from "ioredis"
 import { type Server, startNats, startRabbitMq, startRedis } from "../../../scripts/servers/index.js"
+import { dialer } from "../../../src/brokers/amqp/connection.js"
+import { makeTransport as amqpTransport } from "../../../src/brokers/amqp/transport.js"
+import { makeTransport as bullMqTransport } from "../../../src/brokers/bullmq/transport.js"
+import { makeTransport as natsTransport } from "../../../src/brokers/nats/transport.js"
 import { unique } from "../../support/storages.js"
 import type { consumers } from "./consumers.js"
 
@@ -18,6 +23,8 @@ export interface Broker {
   /** Messages that are neither acked nor dead. RabbitMQ knows only once no consumer is left. */
   readonly pending: (queue: string) => Promise<number>
   readonly deadLetters: (queue: string) => Promise<Array<{ body: string; reason: string }>>
+  /** A new queue that soon takes an unsettled message back, and the transport that its consumer would use. */
+  readonly underTest: () => Promise<Pick<TestQueue, "transport" | "redeliveryTimeout"> & { queue: string }>
   readonly stop: () => Promise<void>
 }
 
@@ -54,6 +61,10 @@ export const bullMq = async () => {
     pending: (queue) => queueOf(queue).getJobCountByTypes("waiting", "active", "delayed"),
     deadLetters: async (queue) =>
       (await queueOf(queue).getFailed()).map((job) => ({ body: JSON.stringify(job.data), reason: job.failedReason! })),
+    underTest: async () => {
+      const [queue, worker] = [unique(), { connection: { url: server.url }, lockDuration: 8000, stalledInterval: 1000 }]
+      return { queue, transport: bullMqTransport(queue, worker), redeliveryTimeout: "8 seconds" }
+    },
     stop: () => (connection.disconnect(), server.stop())
   }
   return { ...broker, connection, queueOf }
@@ -96,6 +107,11 @@ export const nats = async (config?: string) => {
         body: letter.string(),
         reason: letter.header?.get("Idempotency-Error")
       })),
+    underTest: async () => {
+      const queue = await declare(undefined, { ack_wait: 8e9 })
+      const transport = natsTransport({ connection: { servers: server.url }, stream: queue, consumer: "c" })
+      return { queue, transport, redeliveryTimeout: "8 seconds" }
+    },
     stop: () => connection.close().then(server.stop)
   }
   return { ...broker, declare, addConsumer, connection, js, manager, stored }
@@ -158,6 +174,10 @@ export const rabbitMq = async () => {
         body: content.toString(),
         reason: properties.headers?.["x-idempotency-error"]
       })),
+    underTest: async () => {
+      const queue = await declare()
+      return { queue, transport: amqpTransport(dialer({ connection: server.url }), queue, undefined) }
+    },
     stop: server.stop
   }
   return { ...broker, declare, onChannel, takeAll, control: server.control }

@@ -4,6 +4,7 @@ import { Idempotency, InFlight, ResultUnavailable, Storage, withIdempotency } fr
 import * as MemoryStorage from "effect-idempotency/memory"
 import * as PostgresStorage from "effect-idempotency/postgres"
 import * as QueueTier from "effect-idempotency/queue"
+import { type TestQueue, transportContract } from "effect-idempotency/testing"
 import { describe, it } from "vitest"
 import type { Server } from "../../../scripts/servers/index.js"
 import { unique } from "../../support/storages.js"
@@ -22,6 +23,19 @@ export const consumerContract = (broker: () => Broker, postgres: () => Server) =
     PostgresStorage.layer({ table: unique(), timeout: "60 seconds" }).pipe(
       Layer.provideMerge(PgClient.layer({ url: Redacted.make(postgres().url), connectTimeout: "60 seconds" }))
     )
+
+  describe.concurrent("the transport contract", () => {
+    const newQueue = Effect.promise(async (): Promise<TestQueue> => {
+      const { queue, ...underTest } = await broker().underTest()
+      return {
+        ...underTest,
+        send: (body) => Effect.promise(() => broker().send(queue, JSON.parse(body), { id: unique() })),
+        pending: Effect.promise(() => broker().pending(queue)),
+        deadLetters: Effect.promise(() => broker().deadLetters(queue))
+      }
+    })
+    for (const { name, run } of transportContract(newQueue, { timeout: "3 minutes" })) it(name, run)
+  })
 
   describe.concurrent("reading", () => {
     it("decodes envelopes and plain messages alike, and takes no payload for an envelope", ({ expect }) =>
@@ -371,38 +385,6 @@ export const consumerContract = (broker: () => Broker, postgres: () => Server) =
   })
 
   describe.concurrent("closing and reconnecting", () => {
-    it("lets a running handler finish and acks it, and leaves the rest to the next worker", ({ expect }) =>
-      onStage(broker(), async ({ consume }) => {
-        const queue = await broker().declare()
-        for (const n of [1, 2, 3]) await broker().send(queue, n, { id: `m-${n}` })
-        const release = Effect.unsafeMakeLatch()
-        const first = await consume(queue, () => release.await, { concurrency: 1, grace: "5 minutes" })
-        await first.ran(1)
-        const closed = first.close()
-        setTimeout(() => release.unsafeOpen(), 1000)
-        await closed
-        expect(first.payloads()).toEqual([1])
-
-        const second = await consume(queue)
-        await second.ran(2)
-        await second.finish()
-        expect(second.payloads().sort()).toEqual([2, 3])
-        expect(counted("replays", queue)).toBe(0)
-      }))
-
-    it("interrupts a handler after `grace`, and hands its message back without an attempt", ({ expect }) =>
-      onStage(broker(), async ({ consume }) => {
-        const queue = await broker().declare()
-        await broker().send(queue, 1, { id: "m" })
-        const first = await consume(queue, () => Effect.never, { grace: "50 millis", attempts: 1 })
-        await first.ran(1)
-        await first.close()
-        const second = await consume(queue, undefined, { attempts: 1 })
-        await second.ran(1)
-        await second.finish()
-        expect(await broker().deadLetters(queue)).toEqual([])
-      }))
-
     it("gives a guard inside the handler no second grace", ({ expect }) =>
       onStage(broker(), async ({ consume }) => {
         const queue = await broker().declare()
