@@ -158,6 +158,15 @@ describe("a message that is held up", () => {
     })
   )
 
+  it.scoped("runs alone if workers have died with it, and leaves the last such message time for its ack", () =>
+    Effect.gen(function* () {
+      const change: Setting["change"] = ({ id }) => ({ redelivery: { identity: id, lost: 3 } })
+      const { times } = yield* start(() => Effect.sleep(1000), { messages: 2, change })
+      yield* advance(5000)
+      expect(times()).toEqual([0, 1500])
+    })
+  )
+
   it.scoped("starts in the order of delivery, `concurrency` at a time", () =>
     Effect.gen(function* () {
       const { runs } = yield* start(() => Effect.sleep(1000), { messages: 9, options: { concurrency: 2 } })

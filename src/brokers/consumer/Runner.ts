@@ -48,6 +48,7 @@ export const makeRunner = (handling: Handling, storage: Service, clock: Clock.Cl
   const crashes = makeCrashCounter(handling, storage)
   const lastWarnings = new Map<string, number>()
   let outageSince: number | undefined
+  let nextSuspectAt = -Infinity
   let isClosing = false
 
   const now = (): number => Number(clock.unsafeCurrentTimeNanos() / 1_000_000n)
@@ -96,11 +97,13 @@ export const makeRunner = (handling: Handling, storage: Service, clock: Clock.Cl
     if (delivery.redelivery === undefined) return yield* tryInPlace<never>(1, tryOnce(delivery, failures))
     const verdict = yield* tryInPlace<"suspect">(1, crashes.tryMarked(delivery, failures, false))
     if (verdict !== "suspect") return verdict
-    if (suspects.isOneRunning) return waitsToRunAlone
+    if (suspects.isOneRunning || now() < nextSuspectAt) return waitsToRunAlone
     suspects.isOneRunning = true
     yield* waitFor(concurrency)
     const alone = yield* tryInPlace<never>(concurrency, crashes.tryMarked(delivery, failures, true) as Try)
     suspects.isOneRunning = false
+    // The next suspect may kill the worker, so this one's ack or dead letter gets time to leave.
+    nextSuspectAt = now() + waitsToRunAlone.delay
     return alone
   })
 
