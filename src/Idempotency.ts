@@ -89,7 +89,7 @@ export const claim = <
  * as their idempotency key. In a keyless call it is random, and outside a guard a defect.
  */
 export const downstreamKey: Effect.Effect<string> = Effect.flatMap(FiberRef.get(currentCall), (call) => {
-  if (call === undefined || call.request.batch !== undefined) {
+  if (call === undefined || call.batch !== undefined) {
     return Effect.dieMessage(
       "downstreamKey belongs to one message: it works inside a guarded handler, but not in Inbox.batch"
     )

@@ -10,11 +10,13 @@ export interface Reader {
   readonly restore: Restore
 }
 
-interface Read<A, E> {
-  /** Unset once the read has ended. */
-  reader: Reader | undefined
+// A class, like `Attempt`: V8 may decide to allocate an object literal in the old heap, where it keeps whole calls alive.
+class Read<A, E> {
   /** Each is given the read's Exit, or nothing if its reader left and they must ask again. */
   followers: Array<(exit: Exit.Exit<A, E> | undefined) => void> | undefined
+
+  /** `reader` is unset once the read has ended. */
+  constructor(public reader: Reader | undefined) {}
 }
 
 // How many ended reads may stay in the Map.
@@ -52,7 +54,7 @@ export class SharedReads<A, E> {
 
   #lead(key: string, reader: Reader, asked: Effect.Effect<A, E>): Effect.Effect<A, E> {
     if (reader.pending?.isInLine !== true) return asked
-    const read: Read<A, E> = { reader, followers: undefined }
+    const read = new Read<A, E>(reader)
     this.#latest.set(key, read)
     this.#unanswered++
     return Effect.matchCauseEffect(asked, {

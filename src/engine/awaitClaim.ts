@@ -6,9 +6,14 @@ import type { Engine } from "./Engine.js"
 import type { Reader } from "./SharedReads.js"
 
 /** One try at a claim. */
-export interface Attempt extends Reader {
-  readonly engine: Engine
-  readonly request: ClaimRequest
+export class Attempt implements Reader {
+  pending: Reader["pending"]
+
+  constructor(
+    readonly engine: Engine,
+    readonly request: ClaimRequest,
+    readonly restore: Reader["restore"] = request.caller.restore
+  ) {}
 }
 
 /** Counts an answer from storage in the call's metrics. */

@@ -6,7 +6,7 @@ import type { StorageError } from "../core/Errors.js"
 import { layerClosed, storageError } from "../core/failure.js"
 import { type ClaimFunction, type ClaimRequest, type Found, isReuse } from "../core/Lease.js"
 import { isTransactional } from "../core/Transactions.js"
-import type { Attempt } from "./awaitClaim.js"
+import { Attempt } from "./awaitClaim.js"
 import { claimKey } from "./ClaimLease.js"
 import type { Engine } from "./Engine.js"
 import { ActiveLease } from "./Leases.js"
@@ -33,8 +33,8 @@ export const makeClaim = (engine: Engine): Effect.Effect<ClaimFunction, never, S
     }
 
     const tryOnce = (request: ClaimRequest): Claimed => {
-      const { caller, key } = request
-      const attempt: Attempt = { engine, request, restore: caller.restore, pending: undefined }
+      const { key } = request
+      const attempt = new Attempt(engine, request)
       if (key !== undefined) return reads.read(key, attempt, () => ask(attempt))
       if (request.transaction !== undefined) return ask(attempt)
       const keyless = new ActiveLease(leases, request, background.now())

@@ -9,14 +9,14 @@ import type * as Tracer from "effect/Tracer"
 import { type AnyFiber, microsOf } from "../compat/fibers.js"
 import type { ClaimLost, InvalidKey } from "../core/Errors.js"
 import { digestOf } from "../core/fingerprint.js"
-import type { Caller, ClaimRequest, Metrics, Restore, Wanted } from "../core/Lease.js"
-import { readLimits } from "../core/limits.js"
+import type { Caller, ClaimRequest, Metrics, Restore, TransactionRequest, Wanted } from "../core/Lease.js"
+import type { Limits } from "../core/limits.js"
 import { type Service, Storage } from "../Storage.js"
 import { type Codec, codecOf } from "./codec.js"
 import { type Graced, graceLeft } from "./grace.js"
 import type { Namespace } from "./Namespace.js"
 import type { AnyEffect } from "./Options.js"
-import { type AnyPolicy, type Settings, settingsOf, transactionStoreFor } from "./policy.js"
+import { type AnyPolicy, limitsOf, settingsOf, transactionStoreFor } from "./policy.js"
 
 /** What a tier asks the guard for. */
 export interface CallInput {
@@ -44,79 +44,71 @@ export const currentCall: FiberRef.FiberRef<Call | undefined> = globalValue("eff
   FiberRef.unsafeMake<Call | undefined>(undefined, { join: identity })
 )
 
-/** One guarded call: its input, checked and resolved against its caller's context, and how far it has come. */
-export class Call implements Caller, Graced {
+/**
+ * One guarded call: its input, checked and resolved against its caller's context, and how far it has come. It is also
+ * its own request to Storage.
+ */
+export class Call implements ClaimRequest, Caller, Graced {
   readonly key: string | undefined
-  /** Whether it claims several messages of a batch at once. */
-  readonly isGroup: boolean
-  readonly request: ClaimRequest
-  readonly storage: Service
+  readonly fingerprint: string | undefined
+  readonly limits: Limits
+  readonly batch: ReadonlyArray<Wanted> | undefined
+  readonly transaction: TransactionRequest | undefined
+  readonly caller: Caller = this
+  readonly fiber: AnyFiber = Option.getOrThrow(Fiber.getCurrentFiber())
+  readonly storage: Service = Context.unsafeGet(this.fiber.currentContext, Storage)
   /** The Storage that keeps its record: `storage`, or the one that opens its transaction. */
   readonly store: Service
-  readonly settings: Settings
-  readonly policy: AnyPolicy
-  readonly onInFlight: AnyEffect | undefined
   readonly success: Codec | undefined
   readonly failure: Codec | undefined
-  readonly namespace: Namespace
   readonly metrics: Metrics
-  readonly fiber: AnyFiber
-  readonly restore: Restore
   readonly outer: Call | undefined
 
   /** True from the lease until its settlement begins. */
   isRunning = false
   /** The keys of a batch that its lease covers. */
-  batchKeys: ReadonlyArray<string> | undefined = undefined
+  batchKeys: ReadonlyArray<string> | undefined
   replayed = false
   /** Why its handler was interrupted, unless that was its own caller's doing. */
-  lost: ClaimLost | undefined = undefined
+  lost: ClaimLost | undefined
   /** The keys of guards inside its handler whose last call failed. */
-  innerFailures: Set<string> | undefined = undefined
-  downstreamKey: string | undefined = undefined
-  span: Tracer.Span | undefined = undefined
-  startedAt: number | undefined = undefined
-  graceFrom: number | undefined = undefined
-  stoppedAt: number | undefined = undefined
+  innerFailures: Set<string> | undefined
+  downstreamKey: string | undefined
+  span: Tracer.Span | undefined
+  startedAt: number | undefined
+  graceFrom: number | undefined
+  stoppedAt: number | undefined
 
   /** A misuse throws. */
-  constructor({ batch, fingerprint, key, namespace, onInFlight, policy }: CallInput, restore: Restore) {
-    const fiber = Option.getOrThrow(Fiber.getCurrentFiber())
-    const store = transactionStoreFor(policy.transaction, fiber.currentContext)
-    this.storage = Context.unsafeGet(fiber.currentContext, Storage)
+  constructor(
+    readonly input: CallInput,
+    readonly restore: Restore
+  ) {
+    const { key, policy } = input
+    const store = transactionStoreFor(policy.transaction, this.fiber.currentContext)
     this.store = store ?? this.storage
-    this.settings = settingsOf(this.store)
     this.key = key
-    this.isGroup = key === undefined && batch !== undefined
+    this.fingerprint = key === undefined ? undefined : digestOf(input.fingerprint)
+    this.limits = limitsOf(this.store, policy)
+    this.batch = input.batch
     this.success = codecOf("success", policy.success)
     this.failure = codecOf("failure", policy.failure)
-    this.request = {
-      key,
-      fingerprint: key === undefined ? undefined : digestOf(fingerprint),
-      limits: readLimits(policy, this.settings.defaults),
-      batch,
-      transaction: store && { claim: store.claim, isUndoable: this.failure !== undefined && !this.isGroup },
-      caller: this
-    }
-    this.policy = policy
-    this.onInFlight = onInFlight
-    this.namespace = namespace
-    this.metrics = namespace.metrics
-    this.fiber = fiber
-    this.restore = restore
-    let outer = fiber.getFiberRef(currentCall)
+    this.transaction = store && { claim: store.claim, isUndoable: this.failure !== undefined && !this.isGroup }
+    this.metrics = input.namespace.metrics
+    let outer = this.fiber.getFiberRef(currentCall)
     // A job that forks its own successor would otherwise keep every earlier run alive.
     while (outer?.isRunning === false) outer = outer.outer
     this.outer = outer
     if (key !== undefined && outer !== undefined) refuseReentry(key, outer)
   }
 
-  get grace(): number {
-    return this.request.limits.grace
+  /** Whether it claims several messages of a batch at once. */
+  get isGroup(): boolean {
+    return this.key === undefined && this.batch !== undefined
   }
 
   startGrace(): number {
-    return graceLeft(this, this.settings.waits, FiberId.none, microsOf(this.fiber))
+    return graceLeft(this, settingsOf(this.store).waits, FiberId.none, microsOf(this.fiber))
   }
 }
 

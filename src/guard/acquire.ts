@@ -32,8 +32,8 @@ const refuse = (error: InvalidKey): AnyEffect<never> =>
  * record that it met, and `use` does not run.
  */
 export const acquire = (call: Call, use: (lease: Lease) => AnyEffect): AnyEffect =>
-  andThen(call.storage.claim(call.request), (found) => {
-    if (found._tag !== "Lease") return answerDuplicate(call, call.request as Wanted, found)
+  andThen(call.storage.claim(call), (found) => {
+    if (found._tag !== "Lease") return answerDuplicate(call, call as Wanted, found)
     call.isRunning = true
     noteRun(call)
     return use(found)
@@ -42,7 +42,7 @@ export const acquire = (call: Call, use: (lease: Lease) => AnyEffect): AnyEffect
 export const answerDuplicate = (call: Call, { fingerprint, key }: Wanted, found: Found): AnyEffect => {
   if (found._tag !== "Unreadable" && isReuse(fingerprint, found)) return Exit.fail(new KeyReused({ key }))
   if (found._tag !== "Held") return replay(call, key, found)
-  return call.onInFlight ?? Exit.fail(new InFlight({ key, retryAfter: retryAfter(found) }))
+  return call.input.onInFlight ?? Exit.fail(new InFlight({ key, retryAfter: retryAfter(found) }))
 }
 
 // A young run will probably end soon. An old one probably belongs to a dead worker, and ends when its claim lapses.

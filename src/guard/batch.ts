@@ -145,7 +145,7 @@ const finish = (item: Item, work: AnyEffect): AnyEffect =>
 
 /** Polls, and holds no connection in between. */
 const awaitStragglers = Effect.fnUntraced(function* (batched: Batched, call: Call, all: ReadonlyArray<Item & Wanted>) {
-  const { wait } = call.request.limits
+  const { wait } = call.limits
   const since = yield* Clock.currentTimeNanos
   const elapsed = Effect.map(Clock.currentTimeNanos, (now) => Number(now - since) / 1e6)
   call.metrics.inFlight(all.length)

@@ -1,10 +1,10 @@
 import * as FiberId from "effect/FiberId"
 import * as HashSet from "effect/HashSet"
+import type { Limits } from "../core/limits.js"
 
 /** What decides how much `grace` a running handler has left. Moments are in microseconds. */
 export interface Graced {
-  /** In milliseconds. */
-  readonly grace: number
+  readonly limits: Limits
   readonly outer: Graced | undefined
   readonly isRunning: boolean
   readonly startedAt: number | undefined
@@ -45,7 +45,8 @@ export const graceLeft = (
   interruptor: FiberId.FiberId,
   now: number
 ): number => {
-  const { grace, startedAt = now } = call
+  const { startedAt = now } = call
+  const { grace } = call.limits
   let from = call.graceFrom ?? now
   for (let outer = call.outer; outer !== undefined; outer = outer.outer) {
     // A guard that started after its outer handler was stopped is part of the clean-up, which nothing has interrupted.

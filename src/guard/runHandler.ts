@@ -12,6 +12,7 @@ import type { ClaimLost } from "../core/Errors.js"
 import type { Lease } from "../core/Lease.js"
 import { type Call, currentCall } from "./Call.js"
 import { graceLeft, microsPerMilli, rememberWait } from "./grace.js"
+import { settingsOf } from "./policy.js"
 
 /**
  * Runs a handler on a fiber of its own, and gives its Exit. A lost lease interrupts it at once, and its caller's
@@ -70,14 +71,13 @@ const stop = (call: Call, lost: ClaimLost | undefined, interrupt: () => void): v
 }
 
 const startCallersGrace = (call: Call, interruption: Cause.Cause<unknown>): number => {
-  const { fiber, settings } = call
+  const { fiber } = call
+  const { waits } = settingsOf(call.store)
   const interruptor = Option.getOrElse(Cause.interruptOption(interruption), () => FiberId.none)
   const now = microsOf(fiber)
-  if (call.policy.callerGivesGrace === true) call.graceFrom ??= now - call.grace * microsPerMilli
-  const left = graceLeft(call, settings.waits, interruptor, now)
-  fiber.addObserver(() =>
-    rememberWait(settings.waits, { from: call.graceFrom!, interruptor, endedAt: microsOf(fiber) })
-  )
+  if (call.input.policy.callerGivesGrace === true) call.graceFrom ??= now - call.limits.grace * microsPerMilli
+  const left = graceLeft(call, waits, interruptor, now)
+  fiber.addObserver(() => rememberWait(waits, { from: call.graceFrom!, interruptor, endedAt: microsOf(fiber) }))
   // Without a key no retry could replay the run, so there is nothing to finish it for.
   return call.key === undefined && !call.batchKeys?.length ? 0 : left
 }

@@ -48,7 +48,7 @@ export const settle = <A, E>(
   let problem: string | undefined
   // The work is done, so the key is confirmed even where its result cannot be stored.
   const outcome = (): string => {
-    const json = toJson(codec!, value, call.request.limits.maxResultBytes)
+    const json = toJson(codec!, value, call.limits.maxResultBytes)
     if (Either.isLeft(json)) problem = json.left
     return (isFinalError ? finalErrorMark : "") + (Either.isRight(json) ? json.right : notStored)
   }

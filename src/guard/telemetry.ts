@@ -6,7 +6,7 @@ import type { Call } from "./Call.js"
 /** Runs `body` in a span, if the caller is traced. A span costs more than the rest of a call. */
 export const traced = <A, E, R>(call: Call, body: (call: Call) => Effect.Effect<A, E, R>): Effect.Effect<A, E, R> => {
   if (call.fiber.currentSpan === undefined) return body(call)
-  const { namespace } = call
+  const { namespace } = call.input
   return Effect.useSpan(`idempotency ${namespace.name || namespace.tier}`, { captureStackTrace: false }, (span) => {
     span.attribute("idempotency.tier", namespace.tier)
     if (call.key !== undefined) span.attribute("idempotency.key", call.key)
