@@ -6,17 +6,17 @@ import type * as Scope from "effect/Scope"
 import * as Stream from "effect/Stream"
 import { hostname } from "node:os"
 import type { Backend } from "./core/Backend.js"
-import type { Entry, Filter } from "./core/Entry.js"
+import type { Entry, Filter, ForgetOptions, Records } from "./core/Entry.js"
 import type { InFlight, StorageError } from "./core/Errors.js"
 import type { ClaimFunction } from "./core/Lease.js"
 import { defaultLimits, type LimitOptions, readLimits, timeoutOf } from "./core/limits.js"
 import type { DurationInput } from "./core/options.js"
 import { makeClaim } from "./engine/claim.js"
 import { makeEngine } from "./engine/Engine.js"
-import * as Records from "./engine/records.js"
+import { makeRecords } from "./engine/records.js"
 
 export * from "./core/Backend.js"
-export type { Entry, Filter }
+export type { Entry, Filter, ForgetOptions }
 export type { ClaimRequest, Found, Lease } from "./core/Lease.js"
 export type { Outcome } from "./core/outcome.js"
 
@@ -40,28 +40,16 @@ export interface Options extends LimitOptions {
  * @example
  * const logged: Storage.Service = { ...storage, claim: (request) => Effect.tap(storage.claim(request), Effect.log(request.key)) }
  */
-export interface Service {
+export interface Service extends Records {
   /**
    * Gives a lease on the key, or the record in its way. It waits for up to `limits.wait` while the key is in flight
    * with the same input. Run it uninterruptibly, and settle the lease.
    */
   readonly claim: ClaimFunction
-  /** What `Storage.inspect` calls. */
-  readonly inspect: (key: string) => Effect.Effect<Option.Option<Entry>, StorageError>
-  /** What `Storage.list` calls. */
-  readonly list: (filter?: Filter) => Stream.Stream<Entry, StorageError>
-  /** What `Storage.forget` calls. */
-  readonly forget: (key: string, options?: ForgetOptions) => Effect.Effect<boolean, InFlight | StorageError>
   /** The store's own operations. */
   readonly backend: Backend
   /** The options that this was made with. Their limits are the guard's defaults. */
   readonly options: Options
-}
-
-/** How far `forget` may go. */
-export interface ForgetOptions {
-  /** Deletes a live claim too. Its worker may then still be running. Default false. */
-  readonly force?: boolean | undefined
 }
 
 /** A value for the guard's `transaction` option, such as `PostgresStorage.transaction`. */
@@ -83,14 +71,7 @@ export const make = (backend: Backend, options: Options = {}): Effect.Effect<Ser
     readLimits(options, defaultLimits)
     const holder = (options.holder ?? `${hostname()}:${process.pid}`).toWellFormed().replaceAll("\0", "")
     const engine = yield* makeEngine(backend, timeoutOf(options), holder)
-    return {
-      claim: yield* makeClaim(engine),
-      inspect: (key) => Records.inspect(engine, key),
-      list: (filter = {}) => Records.list(engine, filter),
-      forget: (key, { force } = {}) => Records.forget(engine, key, force === true),
-      backend,
-      options: { ...options }
-    }
+    return { claim: yield* makeClaim(engine), ...makeRecords(engine), backend, options: { ...options } }
   })
 
 /**

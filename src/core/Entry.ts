@@ -1,4 +1,8 @@
+import type * as Effect from "effect/Effect"
+import type * as Option from "effect/Option"
+import type * as Stream from "effect/Stream"
 import type { State, StoredRecord } from "./Backend.js"
+import type { InFlight, StorageError } from "./Errors.js"
 import { type Outcome, parseOutcome } from "./outcome.js"
 
 /** What storage knows about a key. */
@@ -35,4 +39,20 @@ export interface Filter {
   readonly prefix?: string | undefined
   /** Default: every state. */
   readonly state?: State | undefined
+}
+
+/** How far `forget` may go. */
+export interface ForgetOptions {
+  /** Deletes a live claim too. Its worker may then still be running. Default false. */
+  readonly force?: boolean | undefined
+}
+
+/** The part of Storage that operators use. */
+export interface Records {
+  /** What `Storage.inspect` calls. */
+  readonly inspect: (key: string) => Effect.Effect<Option.Option<Entry>, StorageError>
+  /** What `Storage.list` calls. */
+  readonly list: (filter?: Filter) => Stream.Stream<Entry, StorageError>
+  /** What `Storage.forget` calls. */
+  readonly forget: (key: string, options?: ForgetOptions) => Effect.Effect<boolean, InFlight | StorageError>
 }

@@ -84,18 +84,9 @@ export interface Caller {
 export type Restore = <A, E, R>(effect: Effect.Effect<A, E, R>) => Effect.Effect<A, E, R>
 
 /** Each adds to one metric. They are plain functions, because an Effect for each would slow every call. */
-export type Metrics = Readonly<Record<MetricName, (amount: number) => void>>
-
-type MetricName =
-  | "runs"
-  | "replays"
-  | "inFlight"
-  | "keyless"
-  | "releases"
-  | "lostClaims"
-  | "pendingConfirms"
-  | "storageErrors"
-  | "storageLatency"
+export type Metrics = Readonly<Record<CallMetric | StorageMetric, (amount: number) => void>>
+type CallMetric = "runs" | "replays" | "inFlight" | "keyless" | "releases" | "lostClaims"
+type StorageMetric = "pendingConfirms" | "storageErrors" | "storageLatency"
 
 /** A key whose holder cannot be seen, such as an open transaction. */
 export const heldUnseen: Held = { _tag: "Held", fingerprint: undefined, age: 0, expiresIn: Infinity }

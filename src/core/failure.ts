@@ -1,5 +1,5 @@
-import { StorageError } from "./Errors.js"
 import type { Failed } from "./Backend.js"
+import { StorageError } from "./Errors.js"
 
 export const layerClosed = "the Layer is closed"
 

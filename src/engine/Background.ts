@@ -10,15 +10,16 @@ import * as Runtime from "effect/Runtime"
 export class Background {
   readonly #runtime: Runtime.Runtime<never>
   readonly #origin: bigint
-  readonly clock: Clock.Clock
 
-  constructor(runtime: Runtime.Runtime<never>, clock: Clock.Clock) {
+  constructor(
+    runtime: Runtime.Runtime<never>,
+    readonly clock: Clock.Clock
+  ) {
     this.#runtime = Runtime.make({
       context: Context.empty(),
       fiberRefs: runtime.fiberRefs,
       runtimeFlags: Runtime.defaultRuntimeFlags
     })
-    this.clock = clock
     this.#origin = clock.unsafeCurrentTimeNanos()
   }
 
@@ -42,16 +43,14 @@ const longestSleep = 86_400_000
  * `ring` does what is due and returns the next time to ring. It may be called early.
  */
 export class Alarm {
-  readonly #background: Background
-  readonly #ring: (now: number) => number
   #at = Infinity
   #distant = false
   #sleeper: Fiber.RuntimeFiber<void> | undefined
 
-  constructor(background: Background, ring: (now: number) => number) {
-    this.#background = background
-    this.#ring = ring
-  }
+  constructor(
+    private readonly background: Background,
+    private readonly ring: (now: number) => number
+  ) {}
 
   /** Rings no later than `at`. `now` may be stale: the clock is read only if a timer has to be made. */
   set(at: number, now: number): void {
@@ -72,19 +71,19 @@ export class Alarm {
 
   #arm(at: number): void {
     if (at >= this.#at) return
-    const now = this.#background.now()
+    const now = this.background.now()
     this.cancel()
     this.#at = at
     this.#distant = at > now + linger
     const delay = Math.min(Math.max(Math.ceil(at - now), 1), longestSleep)
-    this.#sleeper = this.#background.fork(
-      Effect.map(this.#background.clock.sleep(Duration.millis(delay)), () => this.#fire())
+    this.#sleeper = this.background.fork(
+      Effect.map(this.background.clock.sleep(Duration.millis(delay)), () => this.#fire())
     )
   }
 
   #fire(): void {
     this.#sleeper = undefined
     this.cancel()
-    this.#arm(this.#ring(this.#background.now()))
+    this.#arm(this.ring(this.background.now()))
   }
 }

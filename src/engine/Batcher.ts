@@ -1,11 +1,11 @@
 import * as Cause from "effect/Cause"
 import * as Exit from "effect/Exit"
+import { isPromised } from "../compat/Promised.js"
 import { type Backend, type Confirm, maxReplyBytes, type Operation, type Reply } from "../core/Backend.js"
+import { failed, layerClosed } from "../core/failure.js"
 import { Alarm, type Background } from "./Background.js"
 import { type Deadlines, Pending } from "./Deadlines.js"
-import { failed, layerClosed } from "../core/failure.js"
 import { Line } from "./Line.js"
-import { isPromised } from "../compat/Promised.js"
 
 /** A reply that is final: the batcher itself sends a postponed operation again. */
 export type Answer = Exclude<Reply, { readonly _tag: "Postponed" }>
@@ -19,13 +19,15 @@ export class Dispatch extends Pending<Answer> {
   readonly _tag = "Dispatch"
   /** Unset while it is only queued: then it cannot have taken effect. */
   sentAt: number | undefined = undefined
-  readonly priority: Priority
   #operation: Operation | (() => Operation)
 
-  constructor(operation: Operation | (() => Operation), priority: Priority, askedAt: number) {
+  constructor(
+    operation: Operation | (() => Operation),
+    readonly priority: Priority,
+    askedAt: number
+  ) {
     super(askedAt)
     this.#operation = operation
-    this.priority = priority
   }
 
   get operation(): Operation {
@@ -59,9 +61,6 @@ export class Batcher {
   readonly concurrency: number
   /** How many confirms and releases storage has answered. */
   settlements = 0
-  readonly #backend: Backend
-  readonly #background: Background
-  readonly #deadlines: Deadlines
   readonly #size: number
   readonly #laneOf: ((key: string) => string) | undefined
   readonly #lanes = new Map<string, Lane>()
@@ -73,10 +72,11 @@ export class Batcher {
   #gatheringSince = 0
   #closed = false
 
-  constructor(backend: Backend, background: Background, deadlines: Deadlines) {
-    this.#backend = backend
-    this.#background = background
-    this.#deadlines = deadlines
+  constructor(
+    private readonly backend: Backend,
+    private readonly background: Background,
+    private readonly deadlines: Deadlines
+  ) {
     this.#size = backend.batching?.size ?? 256
     this.concurrency = backend.batching?.concurrency ?? 4
     this.#laneOf = backend.batching?.lane
@@ -96,7 +96,7 @@ export class Batcher {
     if (this.#closed) return failed(layerClosed)
     const lane = this.#lane(key)
     if (this.#gathering || lane.underWay.length > 0) {
-      const now = this.#gathering ? this.#gatheringSince : this.#background.now()
+      const now = this.#gathering ? this.#gatheringSince : this.background.now()
       const dispatch = new Dispatch(operation, priority, now)
       if (priority === Priority.confirm) {
         if (lane.lines[priority]!.length === 0) lane.queuedText = 0
@@ -108,9 +108,9 @@ export class Batcher {
     const replies = this.#execute([made])
     const reply = answered(replies) ? replies[0] : undefined
     if (reply !== undefined && reply._tag !== "Locked" && reply._tag !== "Postponed") return reply
-    const dispatch = new Dispatch(made, priority, this.#background.now())
+    const dispatch = new Dispatch(made, priority, this.background.now())
     dispatch.sentAt = dispatch.askedAt
-    this.#deadlines.watch(dispatch, dispatch.askedAt)
+    this.deadlines.watch(dispatch, dispatch.askedAt)
     this.#follow(lane, [dispatch], replies)
     return dispatch
   }
@@ -127,7 +127,7 @@ export class Batcher {
   }
 
   #newLane(name: string): Lane {
-    const lines = Object.keys(Priority).map(() => new Line<Answer, Dispatch>(this.#deadlines))
+    const lines = Object.keys(Priority).map(() => new Line<Answer, Dispatch>(this.deadlines))
     const lane = { lines, underWay: [], maxClaims: this.#size, queuedText: 0 }
     this.#lanes.set(name, lane)
     return lane
@@ -152,7 +152,7 @@ export class Batcher {
     for (const lane of this.#lanes.values()) {
       const size = Math.min(this.#size, Math.max(preferredSize, Math.ceil(queued(lane) / this.concurrency)))
       while (queued(lane) > 0 && lane.underWay.length < this.concurrency) {
-        const batch = takeBatch(lane, size, this.#background.now())
+        const batch = takeBatch(lane, size, this.background.now())
         if (batch.length > 0) this.#follow(lane, batch, this.#execute(batch.map((dispatch) => dispatch.operation)))
       }
     }
@@ -160,7 +160,7 @@ export class Batcher {
 
   #execute(operations: ReadonlyArray<Operation>): ReturnType<Backend["execute"]> {
     try {
-      return this.#backend.execute(operations)
+      return this.backend.execute(operations)
     } catch (cause) {
       return operations.map(() => failed(cause))
     }
@@ -175,11 +175,11 @@ export class Batcher {
         (value) => onExit(Exit.succeed(value)),
         (cause: unknown) => onExit(Exit.fail(cause))
       )
-    } else this.#background.fork(replies).addObserver(onExit)
+    } else this.background.fork(replies).addObserver(onExit)
   }
 
   #deliver(lane: Lane, batch: ReadonlyArray<Dispatch>, exit: Exit.Exit<ReadonlyArray<Reply>, unknown>): void {
-    const now = this.#background.now()
+    const now = this.background.now()
     lane.underWay = lane.underWay.filter((other) => other !== batch)
     // The callers are about to send their next operations, which should leave together.
     if (batch.length > 1 || queued(lane) > 0) this.#gather(now)
@@ -198,7 +198,7 @@ export class Batcher {
       }
       if (reply._tag === "Postponed") {
         if (dispatch.answer !== undefined) continue
-        this.#deadlines.unwatch(dispatch)
+        this.deadlines.unwatch(dispatch)
         this.#enqueue(lane, dispatch, now)
       } else if (reply._tag === "Locked" && dispatch.operation._tag !== "Claim" && dispatch.answer === undefined) {
         // To a claim, a lock means "in flight". A confirm or release has to get through.
@@ -206,7 +206,7 @@ export class Batcher {
         this.#lockedAlarm.set(now + lockedPause, now)
       } else {
         if (reply._tag !== "Failed" && dispatch.operation._tag !== "Claim") this.settlements++
-        this.#deadlines.answer(dispatch, reply, now)
+        this.deadlines.answer(dispatch, reply, now)
       }
     }
     if (isHeard) for (const line of lane.lines) line.heard(now)
@@ -218,7 +218,7 @@ export class Batcher {
   #dropAbandoned(): void {
     for (const lane of this.#lanes.values()) {
       lane.underWay = lane.underWay.filter((batch) => batch.some((dispatch) => dispatch.answer === undefined))
-      if (queued(lane) > 0) this.#gather(this.#background.now())
+      if (queued(lane) > 0) this.#gather(this.background.now())
     }
   }
 }

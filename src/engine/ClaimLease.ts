@@ -1,10 +1,10 @@
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import type { Claim, Confirm } from "../core/Backend.js"
-import { ClaimLost, type StorageError } from "../core/Errors.js"
+import { ClaimLost } from "../core/Errors.js"
 import { describe, layerClosed, storageError } from "../core/failure.js"
 import { type ClaimRequest, type Found, heldUnseen } from "../core/Lease.js"
-import { type Attempt, awaitClaim, measured } from "./awaitClaim.js"
+import { type Attempt, awaitClaim, type Claimed, measured } from "./Attempt.js"
 import { type Answer, type Dispatch, Priority } from "./Batcher.js"
 import type { Engine } from "./Engine.js"
 import { ActiveLease } from "./Leases.js"
@@ -16,20 +16,16 @@ const renewalsPerTtl = 3
 const maxPendingReleases = 10_000
 
 /** Claims a key in storage. */
-export const claimKey = (attempt: Attempt, key: string): Effect.Effect<ActiveLease | Found, StorageError> => {
+export const claimKey = (attempt: Attempt, key: string): Claimed => {
   const { fingerprint, limits } = attempt.request
   const { holder } = attempt.engine
   return sendClaim(attempt, { _tag: "Claim", key, owner: newOwner(), holder, fingerprint, ttl: limits.claimTtl }, true)
 }
 
-const sendClaim = (
-  attempt: Attempt,
-  claim: Claim,
-  isFirst: boolean
-): Effect.Effect<ActiveLease | Found, StorageError> => {
+const sendClaim = (attempt: Attempt, claim: Claim, isFirst: boolean): Claimed => {
   const { engine, request } = attempt
   const dispatch = engine.batcher.send(claim.key, claim, isFirst ? Priority.claim : Priority.upkeep)
-  if (dispatch._tag !== "Dispatch") return onClaimReply(attempt, claim, measured(request, dispatch, 0), undefined)
+  if (dispatch._tag !== "Dispatch") return onClaimReply(attempt, claim, measured(request, dispatch, 0))
   const undo = (reply: Answer): void => {
     if ((dispatch.sentAt !== undefined || !isFirst) && mayHaveLanded(reply)) releaseLater(engine, claim)
   }
@@ -48,12 +44,7 @@ const sendClaim = (
   })
 }
 
-const onClaimReply = (
-  attempt: Attempt,
-  claim: Claim,
-  reply: Answer,
-  sentAt: number | undefined
-): Effect.Effect<ActiveLease | Found, StorageError> => {
+const onClaimReply = (attempt: Attempt, claim: Claim, reply: Answer, sentAt?: number): Claimed => {
   const { engine, request } = attempt
   switch (reply._tag) {
     case "Accepted": {
@@ -62,8 +53,7 @@ const onClaimReply = (
         return Exit.fail(storageError("claim", claim.key, layerClosed))
       }
       const local = engine.leases.get(claim.key)
-      if (local === undefined)
-        return Exit.succeed(new ClaimLease(engine, request, claim, sentAt ?? engine.background.now()))
+      if (local === undefined) return Exit.succeed(new ClaimLease(engine, request, claim, sentAt))
       // Storage let an earlier claim of this process lapse, but that run still counts.
       releaseLater(engine, claim)
       return Exit.succeed(local.found())
@@ -87,60 +77,61 @@ const releaseLater = (engine: Engine, { key, owner, ttl }: Claim): void => {
 
 /** A claim in storage: renewed while its handler runs, and until its confirm has landed. */
 class ClaimLease extends ActiveLease {
-  readonly #engine: Engine
-  readonly #claim: Claim
   #unconfirmedOutcome: string | undefined = undefined
   #settled = false
   /** A renewal that crosses a confirm can outlive a short retention, as a new claim. */
   #renewalCrossed = false
 
-  constructor(engine: Engine, request: ClaimRequest, claim: Claim, sentAt: number) {
+  constructor(
+    private readonly engine: Engine,
+    request: ClaimRequest,
+    private readonly claim: Claim,
+    sentAt: number = engine.background.now()
+  ) {
     super(engine.leases, request, sentAt)
-    this.#engine = engine
-    this.#claim = claim
     this.slot = claim.key
     this.renewAt = sentAt + claim.ttl / renewalsPerTtl
     engine.leases.add(this)
   }
 
   override found(): Found {
-    const { fingerprint, ttl } = this.#claim
+    const { fingerprint, ttl } = this.claim
     return this.#unconfirmedOutcome === undefined
-      ? { _tag: "Held", fingerprint, age: this.#engine.background.now() - this.since, expiresIn: ttl }
+      ? { _tag: "Held", fingerprint, age: this.engine.background.now() - this.since, expiresIn: ttl }
       : { _tag: "Processed", fingerprint, outcome: this.#unconfirmedOutcome }
   }
 
   override renew(now: number): void {
-    const period = this.#claim.ttl / renewalsPerTtl
+    const period = this.claim.ttl / renewalsPerTtl
     // The next one is due whether or not this one is answered: it may have gone down a dead connection.
     this.renewAt = now + period
     const onAnyReply = (reply: Answer): void => {
       if (reply._tag === "Processed" && !this.isRunning) this.leases.remove(this)
       if (this.isRunning || !mayHaveLanded(reply)) return
-      if (this.#settled) releaseLater(this.#engine, this.#claim)
+      if (this.#settled) releaseLater(this.engine, this.claim)
       else this.#renewalCrossed = true
     }
     const onReply = (reply: Answer): void => {
       onAnyReply(reply)
       if (this.#settled || reply._tag === "Accepted") return
       if (reply._tag !== "Failed" && reply._tag !== "Locked") return this.stop("taken")
-      const failedAt = this.#engine.background.now()
+      const failedAt = this.engine.background.now()
       this.renewAt = Math.min(this.renewAt, failedAt + period / 4)
       this.leases.remind(this.renewAt, failedAt)
     }
-    const dispatch = this.#engine.batcher.send(this.#claim.key, this.#claim, Priority.upkeep)
+    const dispatch = this.engine.batcher.send(this.claim.key, this.claim, Priority.upkeep)
     if (dispatch._tag !== "Dispatch") return onReply(measured(this.request, dispatch, 0))
     dispatch.onLate = onAnyReply
     dispatch.listen((reply) => onReply(measured(this.request, reply, dispatch.latency)))
   }
 
   protected override sendConfirm(toOutcome: () => string): Effect.Effect<void, ClaimLost> {
-    const { fingerprint, key, owner } = this.#claim
+    const { fingerprint, key, owner } = this.claim
     const { retention } = this.request.limits
     let made: Confirm | undefined
     const confirm = (): Confirm =>
       (made ??= { _tag: "Confirm", key, owner, fingerprint, outcome: toOutcome(), retention })
-    return this.#await(this.#engine.batcher.send(key, confirm, Priority.confirm), (reply) => {
+    return this.#await(this.engine.batcher.send(key, confirm, Priority.confirm), (reply) => {
       if (reply._tag === "Failed") return this.#confirmLater(confirm(), reply.cause)
       return this.#onConfirmed(reply) ? Exit.void : Exit.fail(new ClaimLost({ key, reason: "taken" }))
     })
@@ -149,10 +140,10 @@ class ClaimLease extends ActiveLease {
   protected override sendRelease(): Effect.Effect<void> {
     this.#settled = true
     this.leases.remove(this)
-    const { key, owner } = this.#claim
-    return this.#await(this.#engine.batcher.send(key, { _tag: "Release", key, owner }, Priority.upkeep), (reply) => {
-      if (reply._tag === "Failed") releaseLater(this.#engine, this.#claim)
-      else this.#engine.waiters.wakeOne(key)
+    const { key, owner } = this.claim
+    return this.#await(this.engine.batcher.send(key, { _tag: "Release", key, owner }, Priority.upkeep), (reply) => {
+      if (reply._tag === "Failed") releaseLater(this.engine, this.claim)
+      else this.engine.waiters.wakeOne(key)
       return Exit.void
     })
   }
@@ -169,8 +160,8 @@ class ClaimLease extends ActiveLease {
   #onConfirmed(reply: Answer): boolean {
     this.#settled = true
     this.leases.remove(this)
-    this.#engine.waiters.wakeAll(this.#claim.key)
-    if (this.#renewalCrossed && reply._tag !== "Failed") releaseLater(this.#engine, this.#claim)
+    this.engine.waiters.wakeAll(this.claim.key)
+    if (this.#renewalCrossed && reply._tag !== "Failed") releaseLater(this.engine, this.claim)
     if (reply._tag === "Accepted") return true
     if (reply._tag !== "Failed" && this.lost.error === undefined) this.request.caller.metrics.lostClaims(1)
     return false
@@ -186,14 +177,14 @@ class ClaimLease extends ActiveLease {
       this.leases.add(this)
     }
     this.request.caller.metrics.pendingConfirms(1)
-    this.#engine.waiters.wakeAll(key)
-    this.#engine.retries.add(confirm, Infinity, (reply) => {
+    this.engine.waiters.wakeAll(key)
+    this.engine.retries.add(confirm, Infinity, (reply) => {
       this.request.caller.metrics.pendingConfirms(-1)
       if (this.#onConfirmed(reply) || reply._tag === "Failed") return
       const warning = Effect.logWarning(
         "Another worker took a key before its run was recorded: the handler may have run twice"
       )
-      this.#engine.background.fork(Effect.annotateLogs(warning, { key }))
+      this.engine.background.fork(Effect.annotateLogs(warning, { key }))
     })
     return Effect.logWarning("Storage failed at confirm, which is retried in the background").pipe(
       Effect.annotateLogs({ key, detail: describe(cause) })

@@ -1,27 +1,25 @@
 import * as Cause from "effect/Cause"
 import * as Effect from "effect/Effect"
 import type { Claim, Failed } from "../core/Backend.js"
+import { failed } from "../core/failure.js"
+import type { Reserved, Session } from "../core/Transactions.js"
 import { Priority } from "./Batcher.js"
 import { Pending } from "./Deadlines.js"
-import { failed } from "../core/failure.js"
 import type { Engine } from "./Engine.js"
 import { Line } from "./Line.js"
-import type { Reserved, Session } from "../core/Transactions.js"
 
 // A pool cannot take a request back, so this is the most that claims which gave up can leave in its queue.
 const maxRequests = 64
 
 /** A transaction that is yet to open. */
 export class Opening extends Pending<Session> {
-  readonly ticket: number
-  readonly claims: ReadonlyArray<Claim>
-  readonly isUndoable: boolean
-
-  constructor(askedAt: number, ticket: number, claims: ReadonlyArray<Claim>, isUndoable: boolean) {
+  constructor(
+    askedAt: number,
+    readonly ticket: number,
+    readonly claims: ReadonlyArray<Claim>,
+    readonly isUndoable: boolean
+  ) {
     super(askedAt)
-    this.ticket = ticket
-    this.claims = claims
-    this.isUndoable = isUndoable
   }
 }
 
@@ -32,8 +30,6 @@ export class Opening extends Pending<Session> {
 export class ConnectionQueue {
   /** How many of the pool's connections the guard's transactions hold. */
   open = 0
-  readonly #engine: Engine
-  readonly #reserve: Effect.Effect<Reserved, unknown>
   readonly #waiting: Line<Session, Opening>
   #tickets = 0
   #requests = 0
@@ -43,16 +39,18 @@ export class ConnectionQueue {
   #isProbing = false
 
   /** `probe` is any read, which shows whether the server answers. */
-  constructor(engine: Engine, reserve: Effect.Effect<Reserved, unknown>, probe: Claim) {
-    this.#engine = engine
-    this.#reserve = reserve
+  constructor(
+    private readonly engine: Engine,
+    private readonly reserve: Effect.Effect<Reserved, unknown>,
+    probe: Claim
+  ) {
     this.#waiting = new Line(engine.deadlines, "free connection in the pool")
     this.#waiting.onQuiet = () => this.#probe(probe)
   }
 
   /** Opens a transaction when a connection is free. */
   join(claims: ReadonlyArray<Claim>, isUndoable: boolean): Opening {
-    const opening = new Opening(this.#engine.background.now(), ++this.#tickets, claims, isUndoable)
+    const opening = new Opening(this.engine.background.now(), ++this.#tickets, claims, isUndoable)
     this.#waiting.join(opening, opening.askedAt)
     this.#owed++
     this.#askPool()
@@ -62,12 +60,12 @@ export class ConnectionQueue {
   // Waiting behind slow handlers is not the store's silence, provided that the store answers.
   #probe(read: Claim): void {
     if (this.open === 0 || this.#isProbing) return
-    const dispatch = this.#engine.batcher.send(read.key, read, Priority.upkeep)
+    const dispatch = this.engine.batcher.send(read.key, read, Priority.upkeep)
     if (dispatch._tag !== "Dispatch") return
     this.#isProbing = true
     dispatch.listen((reply) => {
       this.#isProbing = false
-      if (reply._tag !== "Failed") this.#waiting.heard(this.#engine.background.now())
+      if (reply._tag !== "Failed") this.#waiting.heard(this.engine.background.now())
     })
   }
 
@@ -84,8 +82,8 @@ export class ConnectionQueue {
     this.#owed--
     this.#requests++
     const lastTicket = this.#tickets
-    this.#engine.background.fork(
-      Effect.matchCauseEffect(this.#reserve, {
+    this.engine.background.fork(
+      Effect.matchCauseEffect(this.reserve, {
         onFailure: (cause) => Effect.sync(() => this.#refuse(cause, lastTicket)),
         onSuccess: (reserved) => this.#serve(reserved)
       })
@@ -99,7 +97,7 @@ export class ConnectionQueue {
   }
 
   #serve(reserved: Reserved): Effect.Effect<void> {
-    const { background, deadlines } = this.#engine
+    const { background, deadlines } = this.engine
     const now = background.now()
     this.#waiting.heard(now)
     const opening = this.#waiting.take(now)
@@ -121,6 +119,6 @@ export class ConnectionQueue {
   }
 
   #answer(opening: Opening, answer: Session | Failed): void {
-    this.#engine.deadlines.answer(opening, answer, this.#engine.background.now())
+    this.engine.deadlines.answer(opening, answer, this.engine.background.now())
   }
 }

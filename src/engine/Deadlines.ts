@@ -2,13 +2,12 @@ import * as Cause from "effect/Cause"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import type { Failed } from "../core/Backend.js"
-import { Alarm, type Background } from "./Background.js"
 import { failed, layerClosed } from "../core/failure.js"
+import { Alarm, type Background } from "./Background.js"
 
 /** An answer that storage still owes. It is given up at its deadline; the work behind it is never interrupted. */
 export class Pending<A> {
   answer: A | Failed | undefined = undefined
-  readonly askedAt: number
   /** Milliseconds from asking to the answer. */
   latency = 0
   /** When its `timeout` began to count, on the clock of `Deadlines.awake`. */
@@ -22,9 +21,7 @@ export class Pending<A> {
   older: Pending<unknown> | undefined = undefined
   newer: Pending<unknown> | undefined = undefined
 
-  constructor(askedAt: number) {
-    this.askedAt = askedAt
-  }
+  constructor(readonly askedAt: number) {}
 
   get isInLine(): boolean {
     return !this.isWatched && this.answer === undefined
@@ -56,21 +53,20 @@ const checksPerTimeout = 20
 
 /** Fails what storage has left unanswered for the Layer's `timeout`. One alarm serves all. */
 export class Deadlines {
-  readonly timeout: number
   readonly queues: Array<Waiting> = []
   /** Called after each check, which may have failed some requests. */
   onCheck: () => void = () => {}
   readonly #alarm: Alarm
-  readonly #background: Background
   readonly #period: number
   /** The requests that have been sent, as a linked list. */
   #newest: Pending<unknown> | undefined
   #checkAt = Infinity
   #stalled = 0
 
-  constructor(background: Background, timeout: number) {
-    this.#background = background
-    this.timeout = timeout
+  constructor(
+    private readonly background: Background,
+    readonly timeout: number
+  ) {
     this.#period = Math.min(Math.ceil(timeout / checksPerTimeout), 250)
     this.#alarm = new Alarm(background, (now) => this.#check(now))
   }
@@ -111,22 +107,22 @@ export class Deadlines {
 
   /** Fails a request that is still in line, so that it is never sent. */
   withdraw<A>(pending: Pending<A>, cause: string = "the caller left"): void {
-    if (pending.isInLine) this.answer(pending, failed(cause), this.#background.now())
+    if (pending.isInLine) this.answer(pending, failed(cause), this.background.now())
   }
 
   /** Runs `effect` apart from its caller, and makes its result the answer. */
-  run<A>(effect: Effect.Effect<A, unknown>, pending: Pending<A> = new Pending(this.#background.now())): Pending<A> {
+  run<A>(effect: Effect.Effect<A, unknown>, pending: Pending<A> = new Pending(this.background.now())): Pending<A> {
     this.watch(pending, pending.askedAt)
-    this.#background.fork(effect).addObserver((exit) => {
+    this.background.fork(effect).addObserver((exit) => {
       const answer = Exit.isSuccess(exit) ? exit.value : failed(Cause.squash(exit.cause))
-      this.answer(pending, answer, this.#background.now())
+      this.answer(pending, answer, this.background.now())
     })
     return pending
   }
 
   close(): void {
     for (const queue of this.queues) queue.refuse("all")
-    while (this.#newest !== undefined) this.answer(this.#newest, failed(layerClosed), this.#background.now())
+    while (this.#newest !== undefined) this.answer(this.#newest, failed(layerClosed), this.background.now())
     this.#alarm.cancel()
     this.#checkAt = Infinity
   }

@@ -2,15 +2,12 @@ import * as Clock from "effect/Clock"
 import * as Effect from "effect/Effect"
 import * as Fiber from "effect/Fiber"
 import type * as Scope from "effect/Scope"
-import type { Backend, StoredRecord } from "../core/Backend.js"
-import type { StorageError } from "../core/Errors.js"
+import type { Backend } from "../core/Backend.js"
 import { Background } from "./Background.js"
 import { Batcher } from "./Batcher.js"
 import { Deadlines } from "./Deadlines.js"
 import { Leases } from "./Leases.js"
-import { Questions } from "./Questions.js"
 import { Retries } from "./Retries.js"
-import { SharedReads } from "./SharedReads.js"
 import { Waiters } from "./Waiters.js"
 
 /** The working parts of one Storage. */
@@ -24,8 +21,6 @@ export interface Engine {
   readonly retries: Retries
   readonly leases: Leases
   readonly waiters: Waiters
-  readonly questions: Questions
-  readonly inspections: SharedReads<StoredRecord | undefined, StorageError>
 }
 
 export const makeEngine = (
@@ -37,18 +32,12 @@ export const makeEngine = (
     const background = new Background(yield* Effect.runtime<never>(), yield* Effect.clock)
     const deadlines = new Deadlines(background, timeout)
     const batcher = new Batcher(backend, background, deadlines)
-    const engine: Engine = {
-      backend,
-      holder,
-      background,
-      deadlines,
-      batcher,
-      retries: new Retries(background, batcher),
-      leases: new Leases(background),
-      waiters: new Waiters(background),
-      questions: new Questions(background, deadlines, batcher.concurrency),
-      inspections: new SharedReads((record) => record)
-    }
+    const [retries, leases, waiters] = [
+      new Retries(background, batcher),
+      new Leases(background),
+      new Waiters(background)
+    ]
+    const engine = { backend, holder, background, deadlines, batcher, retries, leases, waiters }
     yield* Effect.addFinalizer(() => close(engine))
     return engine
   })

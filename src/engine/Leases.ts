@@ -18,9 +18,6 @@ export class ActiveLease implements Lease {
     )
   readonly release: Lease["release"] = new Suspended(() => (this.#end() ? this.sendRelease() : Effect.void))
 
-  readonly leases: Leases
-  readonly request: ClaimRequest
-  readonly since: number
   /** Where `Leases` files it: under its key, or under itself. */
   slot: string | ActiveLease = this
   /** True until its settlement begins. */
@@ -29,11 +26,11 @@ export class ActiveLease implements Lease {
   /** When the `grace` that a closing Layer gives it ends. */
   closeAt = Infinity
 
-  constructor(leases: Leases, request: ClaimRequest, since: number) {
-    this.leases = leases
-    this.request = request
-    this.since = since
-  }
+  constructor(
+    readonly leases: Leases,
+    readonly request: ClaimRequest,
+    readonly since: number
+  ) {}
 
   get maxRunAt(): number {
     return this.since + this.request.limits.maxRun
@@ -75,12 +72,10 @@ export class ActiveLease implements Lease {
 /** One Layer's leases. A single loop renews them, and stops the handlers whose time is up. */
 export class Leases {
   readonly #leases = new Map<string | ActiveLease, ActiveLease>()
-  readonly #background: Background
   readonly #alarm: Alarm
   #closingSince: number | undefined = undefined
 
-  constructor(background: Background) {
-    this.#background = background
+  constructor(private readonly background: Background) {
     this.#alarm = new Alarm(background, (now) => this.#step(now))
   }
 
@@ -116,7 +111,7 @@ export class Leases {
 
   /** Starts the `grace` of every running handler, and gives the time at which the last of them must stop. */
   startClosing(): number {
-    const now = (this.#closingSince = this.#background.now())
+    const now = (this.#closingSince = this.background.now())
     let lastStop = now
     for (const lease of this.#leases.values()) {
       if (!lease.isRunning) continue
@@ -136,7 +131,7 @@ export class Leases {
   }
 
   #closeAt(lease: ActiveLease, at: number): void {
-    const now = this.#background.now()
+    const now = this.background.now()
     if (at <= now) lease.stop("closed")
     else this.remind((lease.closeAt = at), now)
   }

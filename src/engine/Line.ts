@@ -1,5 +1,5 @@
-import type { Deadlines, Pending, Waiting } from "./Deadlines.js"
 import { failed, layerClosed } from "../core/failure.js"
+import type { Deadlines, Pending, Waiting } from "./Deadlines.js"
 
 /**
  * Requests that wait their turn, for as long as the line moves. One fails only when storage has been silent for
@@ -8,16 +8,15 @@ import { failed, layerClosed } from "../core/failure.js"
 export class Line<A, P extends Pending<A>> implements Waiting {
   /** Called at each check, once the first in line has met half a `timeout` of silence. */
   onQuiet: (() => void) | undefined = undefined
-  readonly #deadlines: Deadlines
-  readonly #awaited: string
   #items: Array<P | undefined> = []
   /** How many at the front have left. `shift` would be quadratic on a long line. */
   #gone = 0
   #heardAt = -Infinity
 
-  constructor(deadlines: Deadlines, awaited: string = "answer") {
-    this.#deadlines = deadlines
-    this.#awaited = awaited
+  constructor(
+    private readonly deadlines: Deadlines,
+    private readonly awaited: string = "answer"
+  ) {
     deadlines.queues.push(this)
   }
 
@@ -31,13 +30,13 @@ export class Line<A, P extends Pending<A>> implements Waiting {
   }
 
   join(pending: P, now: number): void {
-    if (!pending.isWatched) pending.silentSince = this.#deadlines.awake(now)
-    if (this.#items.push(pending) === this.#gone + 1) this.#deadlines.expect(pending.silentSince, now)
+    if (!pending.isWatched) pending.silentSince = this.deadlines.awake(now)
+    if (this.#items.push(pending) === this.#gone + 1) this.deadlines.expect(pending.silentSince, now)
   }
 
   /** Storage has answered, so every request in line has its whole `timeout` again. */
   heard(now: number): void {
-    this.#heardAt = this.#deadlines.awake(now)
+    this.#heardAt = this.deadlines.awake(now)
   }
 
   first(): P | undefined {
@@ -50,26 +49,26 @@ export class Line<A, P extends Pending<A>> implements Waiting {
     const pending = this.first()
     if (pending === undefined) return undefined
     this.#drop()
-    this.#deadlines.watch(pending, now, Math.max(pending.silentSince, this.#heardAt))
+    this.deadlines.watch(pending, now, Math.max(pending.silentSince, this.#heardAt))
     return pending
   }
 
   expire(awake: number, now: number): number {
-    const { timeout } = this.#deadlines
+    const { timeout } = this.deadlines
     for (let pending = this.first(); pending !== undefined; pending = this.first()) {
       const since = Math.max(pending.silentSince, this.#heardAt)
       if (since + timeout > awake) {
         if (since + timeout / 2 <= awake) this.onQuiet?.()
         return since
       }
-      this.#deadlines.answer(pending, failed(`no ${this.#awaited} within ${timeout} ms`), now)
+      this.deadlines.answer(pending, failed(`no ${this.awaited} within ${timeout} ms`), now)
     }
     return Infinity
   }
 
   refuse(which: "newWork" | "all"): void {
     for (const pending of this.#items.slice(this.#gone) as Array<P>) {
-      if (which === "all" || pending.isNewWork) this.#deadlines.withdraw(pending, layerClosed)
+      if (which === "all" || pending.isNewWork) this.deadlines.withdraw(pending, layerClosed)
     }
   }
 

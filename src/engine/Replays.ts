@@ -1,8 +1,8 @@
 import * as Effect from "effect/Effect"
 import type { Claim, Processed } from "../core/Backend.js"
+import { type Attempt, measured } from "./Attempt.js"
 import { type Answer, Priority } from "./Batcher.js"
 import { Deadlines, Pending } from "./Deadlines.js"
-import { type Attempt, measured } from "./awaitClaim.js"
 import type { Engine } from "./Engine.js"
 
 // One stray duplicate starts no reads, and a few first runs end them.
@@ -18,20 +18,19 @@ const pauseAfterFailure = 10
  * duplicates are in the lead.
  */
 export class Replays {
-  readonly #engine: Engine
-  readonly #readOf: (key: string) => Claim
   readonly #deadlines: Deadlines
   #lead = 0
   #pausedUntil = -Infinity
 
-  constructor(engine: Engine, readOf: (key: string) => Claim) {
-    this.#engine = engine
-    this.#readOf = readOf
+  constructor(
+    private readonly engine: Engine,
+    private readonly readOf: (key: string) => Claim
+  ) {
     this.#deadlines = new Deadlines(engine.background, engine.deadlines.timeout * patience)
   }
 
   get areLikely(): boolean {
-    return this.#lead >= leadToRead && this.#engine.background.now() >= this.#pausedUntil
+    return this.#lead >= leadToRead && this.engine.background.now() >= this.#pausedUntil
   }
 
   /** Takes note of whether a claim met a processed key. */
@@ -41,7 +40,7 @@ export class Replays {
 
   /** The key's record, if it is processed. Anything else, a failure too, is for the transaction to find out. */
   find(attempt: Attempt, key: string): Effect.Effect<Processed | undefined> {
-    const { background, deadlines } = this.#engine
+    const { background, deadlines } = this.engine
     const pending = this.#read(attempt, key)
     return Effect.map(attempt.restore(pending.await(Effect.succeed)), (reply) => {
       measured(attempt.request, reply, pending.latency)
@@ -57,11 +56,11 @@ export class Replays {
   }
 
   #read(attempt: Attempt, key: string): Pending<Answer> {
-    const { background, batcher } = this.#engine
+    const { background, batcher } = this.engine
     const pending = new Pending<Answer>(background.now())
     this.#deadlines.watch(pending, pending.askedAt)
     const answer = (reply: Answer): void => this.#deadlines.answer(pending, reply, background.now())
-    const asked = batcher.send(key, this.#readOf(key), Priority.claim)
+    const asked = batcher.send(key, this.readOf(key), Priority.claim)
     if (asked._tag === "Dispatch") (attempt.pending = asked).listen(answer)
     else answer(asked)
     return pending

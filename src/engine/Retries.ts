@@ -1,8 +1,8 @@
 import type { Confirm, Release } from "../core/Backend.js"
 import { backoff } from "../core/backoff.js"
+import { failed, layerClosed } from "../core/failure.js"
 import { Alarm, type Background } from "./Background.js"
 import { type Answer, type Batcher, Priority } from "./Batcher.js"
-import { failed, layerClosed } from "../core/failure.js"
 
 interface Retry {
   readonly operation: Confirm | Release
@@ -18,13 +18,12 @@ const pauses = { min: 20, max: 1000 }
 export class Retries {
   readonly #retries = new Set<Retry>()
   readonly #alarm: Alarm
-  readonly #background: Background
-  readonly #batcher: Batcher
   #closed = false
 
-  constructor(background: Background, batcher: Batcher) {
-    this.#background = background
-    this.#batcher = batcher
+  constructor(
+    private readonly background: Background,
+    private readonly batcher: Batcher
+  ) {
     this.#alarm = new Alarm(background, (now) => {
       let next = Infinity
       for (const retry of this.#retries) {
@@ -42,7 +41,7 @@ export class Retries {
 
   /** Sends now. `onDone` gets storage's answer, or the last failure once `patience` has run out. */
   add(operation: Confirm | Release, patience: number, onDone: (reply: Answer) => void): void {
-    const now = this.#background.now()
+    const now = this.background.now()
     const retry = { operation, giveUpAt: now + patience, onDone, failures: 0, dueAt: now }
     this.#retries.add(retry)
     this.#send(retry)
@@ -64,7 +63,7 @@ export class Retries {
     retry.dueAt = Infinity
     const { operation } = retry
     const priority = operation._tag === "Confirm" ? Priority.confirm : Priority.upkeep
-    const reply = this.#batcher.send(operation.key, operation, priority)
+    const reply = this.batcher.send(operation.key, operation, priority)
     if (reply._tag !== "Dispatch") return this.#onReply(retry, reply)
     reply.onLate = (answer) => {
       if (answer._tag === "Accepted" || answer._tag === "Taken") this.#onReply(retry, answer)
@@ -74,7 +73,7 @@ export class Retries {
 
   #onReply(retry: Retry, reply: Answer): void {
     if (!this.#retries.has(retry)) return
-    const now = this.#background.now()
+    const now = this.background.now()
     if (reply._tag === "Failed" && now < retry.giveUpAt && !this.#closed) {
       retry.dueAt = now + backoff(pauses, retry.failures++)
       this.#alarm.set(retry.dueAt, now)

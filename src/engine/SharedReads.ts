@@ -32,12 +32,9 @@ export class SharedReads<A, E> {
   /** Replaced rather than deleted from: V8 chains a churning Map's tables, which carries finished calls into the old heap. */
   #latest = new Map<string, Read<A, E>>()
   #unanswered = 0
-  readonly #share: (answer: A) => A
 
   /** `share` turns the reader's answer into the one that the others get. */
-  constructor(share: (answer: A) => A) {
-    this.#share = share
-  }
+  constructor(private readonly share: (answer: A) => A) {}
 
   /** Run it uninterruptibly. `ask` makes its request when it is called. */
   read(key: string, reader: Reader, ask: () => Effect.Effect<A, E>, leftBy: number = 0): Effect.Effect<A, E> {
@@ -71,7 +68,7 @@ export class SharedReads<A, E> {
       this.#latest = live
     }
     if (read.followers === undefined) return exit
-    const shared = Exit.isSuccess(exit) || Cause.isFailType(exit.cause) ? Exit.map(exit, this.#share) : undefined
+    const shared = Exit.isSuccess(exit) || Cause.isFailType(exit.cause) ? Exit.map(exit, this.share) : undefined
     // The newest leads the next read. Callers time out oldest first, and a reader that leaves wakes all the others.
     if (shared === undefined) read.followers.reverse()
     for (const tell of read.followers) tell(shared)

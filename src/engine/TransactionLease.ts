@@ -6,14 +6,12 @@ import type { StorageError } from "../core/Errors.js"
 import { layerClosed, storageError } from "../core/failure.js"
 import { type Found, heldUnseen, type OpenTransaction, type Wanted } from "../core/Lease.js"
 import type { Session, TransactionalBackend } from "../core/Transactions.js"
-import { type Attempt, awaitClaim, measured } from "./awaitClaim.js"
+import { type Attempt, awaitClaim, type Claimed, measured } from "./Attempt.js"
 import { ConnectionQueue } from "./ConnectionQueue.js"
 import type { Engine } from "./Engine.js"
 import { ActiveLease } from "./Leases.js"
 import { newOwner } from "./owner.js"
 import { Replays } from "./Replays.js"
-
-type Claimed = Effect.Effect<ActiveLease | Found, StorageError>
 
 /** Claims in a new transaction: one key, a batch's, or none. A duplicate's transaction ends at once, or never begins. */
 export const makeTransactionalClaim = (
@@ -77,18 +75,19 @@ class TransactionLease extends ActiveLease {
   readonly transaction: OpenTransaction
   readonly #keys: ReadonlyArray<string>
   readonly #engine: Engine
-  readonly #session: Session
-  readonly #queue: ConnectionQueue
 
-  constructor({ engine, request }: Attempt, queue: ConnectionQueue, wanted: ReadonlyArray<Wanted>, session: Session) {
+  constructor(
+    { engine, request }: Attempt,
+    private readonly queue: ConnectionQueue,
+    wanted: ReadonlyArray<Wanted>,
+    private readonly session: Session
+  ) {
     super(engine.leases, request, engine.background.now())
     const { isAborted, isIn, provide, replies } = session
     const inTheWay = replies.map(toFound)
     this.transaction = { provide, isIn, inTheWay, isAborted }
     this.#keys = wanted.filter((_, index) => inTheWay[index] === undefined).map(({ key }) => key)
     this.#engine = engine
-    this.#session = session
-    this.#queue = queue
     queue.open++
     const { key } = request
     if (key !== undefined && this.#keys.length > 0 && this.leases.get(key) === undefined) this.slot = key
@@ -97,14 +96,14 @@ class TransactionLease extends ActiveLease {
 
   protected override sendConfirm(outcome: () => string, isFinalError: boolean): Effect.Effect<void, StorageError> {
     const ending = { outcome: outcome(), retention: this.request.limits.retention, undoWrites: isFinalError }
-    return this.#finish(this.#session.commit(this.#keys, ending), (reply) => {
+    return this.#finish(this.session.commit(this.#keys, ending), (reply) => {
       for (const key of this.#keys) this.#engine.waiters.wakeAll(key)
       return reply._tag === "Failed" ? Exit.fail(storageError("commit", this.#keys[0] ?? "", reply.cause)) : Exit.void
     })
   }
 
   protected override sendRelease(): Effect.Effect<void> {
-    return this.#finish(this.#session.rollback, () => {
+    return this.#finish(this.session.rollback, () => {
       for (const key of this.#keys) this.#engine.waiters.wakeOne(key)
       return Exit.void
     })
@@ -118,7 +117,7 @@ class TransactionLease extends ActiveLease {
     return pending.await((reply) => {
       measured(this.request, reply, pending.latency)
       this.leases.remove(this)
-      this.#queue.open--
+      this.queue.open--
       return onReply(reply)
     })
   }

@@ -20,16 +20,13 @@ interface Room {
  */
 export class Waiters {
   readonly #rooms = new Map<string, Room>()
-  readonly #background: Background
 
-  constructor(background: Background) {
-    this.#background = background
-  }
+  constructor(private readonly background: Background) {}
 
   /** Ends when it is this caller's turn to ask again, at `until` at the latest. It has been waiting since `since`. */
   pause(key: string, since: number, until: number): Effect.Effect<void> {
     return Effect.async((resume) => {
-      const now = this.#background.now()
+      const now = this.background.now()
       const room = this.#rooms.get(key) ?? this.#open(key, since, now)
       const waiter: Waiter = {
         until,
@@ -59,7 +56,7 @@ export class Waiters {
   }
 
   #open(key: string, openedAt: number, now: number): Room {
-    const alarm = new Alarm(this.#background, (now) => this.#ring(key, room, now))
+    const alarm = new Alarm(this.background, (now) => this.#ring(key, room, now))
     const room: Room = { waiters: new Set(), alarm, openedAt, pollAt: nextPoll(openedAt, now) }
     this.#rooms.set(key, room)
     return room

@@ -6,14 +6,12 @@ import type { StorageError } from "../core/Errors.js"
 import { layerClosed, storageError } from "../core/failure.js"
 import { type ClaimFunction, type ClaimRequest, type Found, isReuse } from "../core/Lease.js"
 import { isTransactional } from "../core/Transactions.js"
-import { Attempt } from "./awaitClaim.js"
+import { Attempt, type Claimed } from "./Attempt.js"
 import { claimKey } from "./ClaimLease.js"
 import type { Engine } from "./Engine.js"
 import { ActiveLease } from "./Leases.js"
 import { SharedReads } from "./SharedReads.js"
 import { makeTransactionalClaim } from "./TransactionLease.js"
-
-type Claimed = Effect.Effect<ActiveLease | Found, StorageError>
 
 /** Storage's `claim`. */
 export const makeClaim = (engine: Engine): Effect.Effect<ClaimFunction, never, Scope.Scope> =>

@@ -2,42 +2,101 @@ import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
 import * as Option from "effect/Option"
 import * as Stream from "effect/Stream"
-import { type Entry, type Filter, toEntry } from "../core/Entry.js"
+import type { StoredRecord } from "../core/Backend.js"
+import { type Records, toEntry } from "../core/Entry.js"
 import { InFlight, type StorageError } from "../core/Errors.js"
+import { storageError } from "../core/failure.js"
+import { Pending } from "./Deadlines.js"
 import type { Engine } from "./Engine.js"
+import { Line } from "./Line.js"
+import { type Reader, SharedReads } from "./SharedReads.js"
+
+type Answered<A> = { readonly _tag: "Answered"; readonly value: A }
+type Question = Pending<Answered<unknown>> & { readonly start: () => void }
 
 // An entry holds its parsed result, and a store inside this process gives all its records in one page.
 const entriesAtOnce = 64
 
-export const inspect = (engine: Engine, key: string): Effect.Effect<Option.Option<Entry>, StorageError> =>
-  Effect.uninterruptibleMask((restore) => {
-    const { backend, inspections, questions } = engine
-    const reader = { restore }
-    return inspections.read(key, reader, () => questions.ask(reader, "inspect", key, () => backend.inspect(key)))
-  }).pipe(Effect.map((record) => Option.map(Option.fromNullable(record), toEntry)))
+/** Storage's `inspect`, `list` and `forget`. They run a few at a time, so that a burst cannot crowd out the claims. */
+export const makeRecords = ({ backend, background, batcher, deadlines, leases }: Engine): Records => {
+  const inspections = new SharedReads<StoredRecord | undefined, StorageError>((record) => record)
+  const line = new Line<Answered<unknown>, Question>(deadlines)
+  let free = batcher.concurrency
+  let isSending = false
 
-export const list = (engine: Engine, { prefix = "idempotency:", state }: Filter): Stream.Stream<Entry, StorageError> =>
-  Stream.paginateEffect(undefined as string | undefined, (cursor) =>
-    Effect.uninterruptibleMask((restore) =>
-      engine.questions.ask({ restore }, "list", prefix, () => engine.backend.list({ prefix, state, cursor }))
-    ).pipe(
-      Effect.map((page) => {
-        const records = page.records.filter((record) => state === undefined || record.state === state)
-        return [records, Option.fromNullable(page.cursor)] as const
+  const send = (): void => {
+    // A store in this process answers at once, which would recurse as deep as the line is long.
+    if (isSending) return
+    isSending = true
+    for (; free > 0 && !line.isEmpty; free--) line.take(background.now())!.start()
+    isSending = false
+  }
+
+  /** Joins the line at once. Run the result uninterruptibly. */
+  const ask = <A>(
+    reader: Reader,
+    operation: StorageError["operation"],
+    key: string,
+    work: () => Effect.Effect<A, unknown>
+  ) => {
+    let isSent = false
+    const start = (): void => {
+      isSent = true
+      deadlines.run(
+        Effect.map(Effect.suspend(work), (value) => ({ _tag: "Answered", value }) as const),
+        question
+      )
+    }
+    const question: Question = (reader.pending = Object.assign(new Pending<Answered<unknown>>(background.now()), {
+      start
+    }))
+    const answered = Effect.unsafeMakeLatch()
+    question.listen((answer) => {
+      if (answer._tag === "Answered") line.heard(background.now())
+      answered.unsafeOpen()
+      if (!isSent) return
+      // Whatever has become of the caller, the question's place is free again.
+      free++
+      send()
+    })
+    line.join(question, question.askedAt)
+    send()
+    return reader.restore(answered.await).pipe(
+      Effect.onInterrupt(() => Effect.sync(() => deadlines.withdraw(question))),
+      Effect.flatMap((): Effect.Effect<A, StorageError> => {
+        const answer = question.answer!
+        return answer._tag === "Answered"
+          ? Effect.succeed(answer.value as A)
+          : storageError(operation, key, answer.cause)
       })
     )
-  ).pipe(
-    Stream.flatMap((records) => Stream.rechunk(Stream.fromIterable(records), entriesAtOnce)),
-    Stream.map(toEntry)
-  )
+  }
 
-export const forget = (engine: Engine, key: string, force: boolean): Effect.Effect<boolean, InFlight | StorageError> =>
-  Effect.gen(function* () {
-    const local = engine.leases.get(key)
-    const answer = yield* Effect.uninterruptibleMask((restore) =>
-      engine.questions.ask({ restore }, "forget", key, () => engine.backend.forget(key, force))
-    )
-    if (answer === "inFlight") return yield* new InFlight({ key, retryAfter: Duration.seconds(1), operation: "forget" })
-    if (force) local?.stop("taken")
-    return answer === "forgotten"
-  })
+  return {
+    inspect: (key) =>
+      Effect.uninterruptibleMask((restore) => {
+        const reader = { restore }
+        return inspections.read(key, reader, () => ask(reader, "inspect", key, () => backend.inspect(key)))
+      }).pipe(Effect.map((record) => Option.map(Option.fromNullable(record), toEntry))),
+    list: ({ prefix = "idempotency:", state } = {}) =>
+      Stream.paginateEffect(undefined as string | undefined, (cursor) =>
+        Effect.uninterruptibleMask((restore) =>
+          ask({ restore }, "list", prefix, () => backend.list({ prefix, state, cursor }))
+        ).pipe(Effect.map((page) => [page.records, Option.fromNullable(page.cursor)] as const))
+      ).pipe(
+        Stream.flatMap((records) => Stream.rechunk(Stream.fromIterable(records), entriesAtOnce)),
+        Stream.filter((record) => state === undefined || record.state === state),
+        Stream.map(toEntry)
+      ),
+    forget: Effect.fnUntraced(function* (key, { force = false } = {}) {
+      const local = leases.get(key)
+      const answer = yield* Effect.uninterruptibleMask((restore) =>
+        ask({ restore }, "forget", key, () => backend.forget(key, force === true))
+      )
+      if (answer === "inFlight")
+        return yield* new InFlight({ key, retryAfter: Duration.seconds(1), operation: "forget" })
+      if (force === true) local?.stop("taken")
+      return answer === "forgotten"
+    })
+  }
+}

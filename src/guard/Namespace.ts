@@ -1,24 +1,24 @@
 import type { InvalidKey } from "../core/Errors.js"
-import { problemWith } from "../core/text.js"
-import type { Metrics } from "../core/Lease.js"
-import { makeMetrics } from "./metrics.js"
 import { encodePart, escapePart, fitKey } from "../core/key.js"
+import type { Metrics } from "../core/Lease.js"
+import { problemWith } from "../core/text.js"
+import { makeMetrics } from "./metrics.js"
 
 /** Who derived a key. */
 export type Tier = "effect" | "queue" | "event" | "command" | "http" | "inbox"
 
 /** The keys and metrics of one tier and name. Each identity has its own count of parts, or an empty name. */
 export class Namespace {
-  readonly tier: Tier
   readonly name: string
-  readonly metrics: Metrics
   readonly #prefix: string
   readonly #prefixForPair: string
 
-  constructor(tier: Tier, name: string | null, metrics: Metrics) {
-    this.tier = tier
+  constructor(
+    readonly tier: Tier,
+    name: string | null,
+    readonly metrics: Metrics
+  ) {
     this.name = name ?? ""
-    this.metrics = metrics
     this.#prefixForPair = `idempotency:${tier}:${escapePart(this.name)}:`
     this.#prefix = name === null ? `idempotency:${tier}:` : this.#prefixForPair
   }

@@ -1,8 +1,8 @@
 import type * as Effect from "effect/Effect"
 import type * as Schema from "effect/Schema"
 import type { ClaimLost, InFlight, InvalidKey, KeyReused, ResultUnavailable, StorageError } from "../core/Errors.js"
-import type { OwnTransaction, Storage } from "../Storage.js"
 import type { LimitOptions } from "../core/limits.js"
+import type { OwnTransaction, Storage } from "../Storage.js"
 
 /** A key. `undefined` and `null` mean no deduplication: the handler runs and storage is not touched. */
 export type Key = string | undefined | null

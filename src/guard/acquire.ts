@@ -1,15 +1,13 @@
-import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import * as FiberRef from "effect/FiberRef"
 import { andThen } from "../compat/andThen.js"
-import type { Held } from "../core/Backend.js"
-import { InFlight, InvalidKey, KeyReused } from "../core/Errors.js"
-import { type Found, isReuse, type Lease, type Wanted } from "../core/Lease.js"
+import { InvalidKey } from "../core/Errors.js"
+import type { Lease, Wanted } from "../core/Lease.js"
 import { Call, type CallInput, currentCall } from "./Call.js"
 import { reportTo } from "./innerFailures.js"
 import type { AnyEffect } from "./Options.js"
-import { replay } from "./replay.js"
+import { answerDuplicate } from "./replay.js"
 import { noteRun, traced } from "./telemetry.js"
 
 /** Starts a call. It is uninterruptible except where it waits, so that no lease is left without a settlement. */
@@ -38,13 +36,3 @@ export const acquire = (call: Call, use: (lease: Lease) => AnyEffect): AnyEffect
     noteRun(call)
     return use(found)
   })
-
-export const answerDuplicate = (call: Call, { fingerprint, key }: Wanted, found: Found): AnyEffect => {
-  if (found._tag !== "Unreadable" && isReuse(fingerprint, found)) return Exit.fail(new KeyReused({ key }))
-  if (found._tag !== "Held") return replay(call, key, found)
-  return call.input.onInFlight ?? Exit.fail(new InFlight({ key, retryAfter: retryAfter(found) }))
-}
-
-// A young run will probably end soon. An old one probably belongs to a dead worker, and ends when its claim lapses.
-const retryAfter = ({ age, expiresIn }: Held): Duration.Duration =>
-  Duration.millis(Math.ceil(Math.max(1, Math.min(Math.max(age, 1000), expiresIn, 300_000))))

@@ -7,11 +7,12 @@ import { inFlightPolls, pollPause } from "../core/backoff.js"
 import { InFlight, type InvalidKey } from "../core/Errors.js"
 import { digestOf } from "../core/fingerprint.js"
 import type { Lease, Wanted } from "../core/Lease.js"
-import { acquire, answerDuplicate, enter } from "./acquire.js"
+import { acquire, enter } from "./acquire.js"
 import type { Call } from "./Call.js"
 import type { Namespace } from "./Namespace.js"
 import type { AnyEffect } from "./Options.js"
 import type { AnyPolicy } from "./policy.js"
+import { answerDuplicate } from "./replay.js"
 import { runAndSettle, settle } from "./settle.js"
 
 /** A handler of many messages in one transaction, and how to read each message. */

@@ -1,18 +1,27 @@
-import type * as Effect from "effect/Effect"
+import * as Duration from "effect/Duration"
 import * as Either from "effect/Either"
 import * as Exit from "effect/Exit"
-import { ResultUnavailable, StorageError } from "../core/Errors.js"
-import type { Processed, Unreadable } from "../core/Backend.js"
+import type { Held, Processed, Unreadable } from "../core/Backend.js"
+import { InFlight, KeyReused, ResultUnavailable, StorageError } from "../core/Errors.js"
+import { type Found, isReuse, type Wanted } from "../core/Lease.js"
 import { finalErrorMark, parseOutcome } from "../core/outcome.js"
 import type { Call } from "./Call.js"
 import { fromJson } from "./codec.js"
+import type { AnyEffect } from "./Options.js"
 import { noteSkip } from "./telemetry.js"
 
-/** Tells a duplicate what the first run came to. Whatever the record holds, the handler does not run. */
-export const replay = (call: Call, key: string, record: Processed | Unreadable): Effect.Effect<unknown, unknown> => {
+/** Tells a duplicate what became of its key. Whatever the record holds, the handler does not run. */
+export const answerDuplicate = (call: Call, { fingerprint, key }: Wanted, found: Found): AnyEffect => {
+  if (found._tag !== "Unreadable" && isReuse(fingerprint, found)) return Exit.fail(new KeyReused({ key }))
+  if (found._tag === "Held")
+    return call.input.onInFlight ?? Exit.fail(new InFlight({ key, retryAfter: retryAfter(found) }))
   call.replayed = true
-  return noteSkip(call, key, decode(call, key, record))
+  return noteSkip(call, key, decode(call, key, found))
 }
+
+// A young run will probably end soon. An old one probably belongs to a dead worker, and ends when its claim lapses.
+const retryAfter = ({ age, expiresIn }: Held): Duration.Duration =>
+  Duration.millis(Math.ceil(Math.max(1, Math.min(Math.max(age, 1000), expiresIn, 300_000))))
 
 const decode = (call: Call, key: string, record: Processed | Unreadable): Exit.Exit<unknown, unknown> => {
   if (record._tag === "Unreadable") return unavailable(call, key, "unreadable")

@@ -53,11 +53,7 @@ export const runHandler = <A, E, R>(
 export const watchLease = (call: Call, { lost }: Lease, interrupt: () => void): (() => void) => {
   call.startedAt = microsOf(call.fiber)
   const onLost = (error: ClaimLost): void => stop(call, error, interrupt)
-  if (!isSignal(lost))
-    return startBeside(
-      call.fiber,
-      Effect.catchAll(lost, (error) => Effect.sync(() => onLost(error)))
-    )
+  if (!isSignal(lost)) return startBeside(call.fiber, Effect.match(lost, { onFailure: onLost, onSuccess: constVoid }))
   lost.onFailure(onLost)
   return constVoid
 }

@@ -5,10 +5,10 @@ import * as FiberRef from "effect/FiberRef"
 import * as Predicate from "effect/Predicate"
 import type * as Scope from "effect/Scope"
 import { Storage } from "../Storage.js"
-import { type Schedule, schedules } from "./schedules.js"
+import { currentAttempt, Broker } from "./cluster/Broker.js"
 import { type Event, Log, only } from "./cluster/Log.js"
 import { timelineOf } from "./cluster/timeline.js"
-import { currentAttempt, Broker } from "./cluster/Broker.js"
+import { type Schedule, schedules } from "./schedules.js"
 
 /** A consumer, and what it is sent. */
 export interface Consumer<M, R> {

@@ -2,11 +2,11 @@ import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
 import * as Layer from "effect/Layer"
 import type * as Scope from "effect/Scope"
-import { type DurationInput, toMillis } from "../core/options.js"
-import * as Storage from "../Storage.js"
+import { FiberGroup } from "../compat/FiberGroup.js"
 import { type Backend, type Operation, Reply } from "../core/Backend.js"
 import { failed } from "../core/failure.js"
-import { FiberGroup } from "../compat/FiberGroup.js"
+import { type DurationInput, toMillis } from "../core/options.js"
+import * as Storage from "../Storage.js"
 
 /** What can go wrong with one storage operation. */
 export type StorageFault =

@@ -2,10 +2,10 @@ import * as Arr from "effect/Array"
 import * as Cause from "effect/Cause"
 import * as Exit from "effect/Exit"
 import { ClaimLost } from "../core/Errors.js"
-import { effectsIn } from "./deliver.js"
 import { claimsIn } from "./cluster/claims.js"
 import { type Event, only } from "./cluster/Log.js"
 import { describeExit } from "./cluster/timeline.js"
+import { effectsIn } from "./deliver.js"
 
 /** A claim whose run was cut short, so that the promise lets its effects repeat. */
 interface VoidRun {

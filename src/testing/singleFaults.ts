@@ -1,6 +1,6 @@
 import * as Arr from "effect/Array"
-import type { Delivery, Schedule } from "./schedules.js"
 import { type Event, only } from "./cluster/Log.js"
+import type { Delivery, Schedule } from "./schedules.js"
 
 const inOrder = (messages: number): Array<Delivery> =>
   Arr.makeBy(messages, (message) => ({ message, after: "1 minute" }))

@@ -1,12 +1,10 @@
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import { dual, identity } from "effect/Function"
+import { andThen } from "../compat/andThen.js"
 import type { InvalidKey } from "../core/Errors.js"
 import { inputFor } from "../guard/Call.js"
 import { namespaceOf } from "../guard/Namespace.js"
-import { type AnyPolicy, checkPolicy } from "../guard/policy.js"
-import { guard } from "../Idempotency.js"
-import { andThen } from "../compat/andThen.js"
 import type {
   AnyEffect,
   AnySchema,
@@ -18,6 +16,8 @@ import type {
   Returnable,
   TransactionChoice
 } from "../guard/Options.js"
+import { type AnyPolicy, checkPolicy } from "../guard/policy.js"
+import { guard } from "../Idempotency.js"
 import { type AnyHandler, checkFunctions, orThrow } from "./guardMessages.js"
 import type { KeyUnless } from "./MessageOptions.js"
 

@@ -42,8 +42,6 @@ const millisOrZero = (duration: DurationInput | undefined): number => (duration 
 /** An at-least-once broker and its workers. It delivers as a schedule says, and again until each message is acked. */
 export class Broker<R> {
   readonly workers: Array<Worker<R>> = []
-  readonly #world: World<R>
-  readonly #handle: Handle<R>
   readonly #slots = new Map<number, Worker<R>>()
   readonly #settled = new Set<number>()
   /** What each worker is handling, and how to have it delivered again. */
@@ -72,10 +70,10 @@ export class Broker<R> {
     })
   }
 
-  private constructor(world: World<R>, handle: Handle<R>) {
-    this.#world = world
-    this.#handle = handle
-  }
+  private constructor(
+    private readonly world: World<R>,
+    private readonly handle: Handle<R>
+  ) {}
 
   /** Ends when every message is acked, dead-lettered or given up, and no handler runs. */
   deliver(messages: number, deliveries: ReadonlyArray<Delivery>): Effect.Effect<void> {
@@ -102,7 +100,7 @@ export class Broker<R> {
 
   /** Fails the storage calls that still wait for a lost reply. */
   hangUp(): void {
-    this.#world.network.fibers.end()
+    this.world.network.fibers.end()
   }
 
   #deliver({ fault, message, storageFaults = [], worker: slot = 0 }: Delivery, redeliveries: number): void {
@@ -130,7 +128,7 @@ export class Broker<R> {
     const handle = Effect.suspend(() => {
       worker.note({ _tag: "Delivered", attempt: attempt.id, message })
       if (trap !== undefined) worker.traps.add(trap)
-      return worker.withStorage(this.#handle(attempt))
+      return worker.withStorage(this.handle(attempt))
     })
     const finish = (exit: Exit.Exit<unknown, unknown>): void => {
       const wanted = nextStep(exit)
@@ -181,7 +179,7 @@ export class Broker<R> {
   #workerIn(slot: number): Worker<R> {
     let worker = this.#slots.get(slot)
     if (worker?.state !== "running") {
-      worker = new Worker(this.workers.length + 1, this.#world)
+      worker = new Worker(this.workers.length + 1, this.world)
       this.workers.push(worker)
       this.#slots.set(slot, worker)
     }
@@ -194,7 +192,7 @@ export class Broker<R> {
 
   #inBackground(job: Effect.Effect<unknown>): void {
     this.#count(1)
-    this.#world.network.fibers.fork(job).addObserver(() => this.#count(-1))
+    this.world.network.fibers.fork(job).addObserver(() => this.#count(-1))
   }
 
   #count(jobs: number): void {

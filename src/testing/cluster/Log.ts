@@ -1,6 +1,6 @@
 import type * as Exit from "effect/Exit"
-import type { NextStep } from "../../core/Errors.js"
 import type { Operation, Reply } from "../../core/Backend.js"
+import type { NextStep } from "../../core/Errors.js"
 import type { StorageFault } from "../faults.js"
 
 /** What a worker can be seen to do or suffer. `attempt` numbers the deliveries of a run, from 1. */
@@ -36,17 +36,15 @@ export type Event<Tag extends Happening["_tag"] = Happening["_tag"]> = Happening
 /** The record of one run, which is all that a checker sees. */
 export class Log {
   readonly events: Array<Event> = []
-  readonly #clock: () => number
   readonly #start: number
   #sealed = false
 
-  constructor(clock: () => number) {
-    this.#clock = clock
+  constructor(private readonly clock: () => number) {
     this.#start = clock()
   }
 
   add(worker: number, happening: Happening): Event {
-    const event = Object.assign(happening, { index: this.events.length, at: this.#clock() - this.#start, worker })
+    const event = Object.assign(happening, { index: this.events.length, at: this.clock() - this.#start, worker })
     if (!this.#sealed) this.events.push(event)
     return event
   }

@@ -8,10 +8,10 @@ import * as Logger from "effect/Logger"
 import * as Runtime from "effect/Runtime"
 import * as Scheduler from "effect/Scheduler"
 import * as Scope from "effect/Scope"
-import * as Storage from "../../Storage.js"
-import { type Backend, type Operation, Reply } from "../../core/Backend.js"
-import { breakBackend, type Network, repliesOf, type StorageFault } from "../faults.js"
 import { FiberGroup } from "../../compat/FiberGroup.js"
+import { type Backend, type Operation, Reply } from "../../core/Backend.js"
+import * as Storage from "../../Storage.js"
+import { breakBackend, type Network, repliesOf, type StorageFault } from "../faults.js"
 import type { Happening, Log } from "./Log.js"
 
 type Operations = ReadonlyArray<Operation>
@@ -36,7 +36,6 @@ export interface Trap {
  * process does: between any two instructions that wait, without running a finalizer.
  */
 export class Worker<R> {
-  readonly id: number
   readonly fibers: FiberGroup<R>
   /** For its next storage operations. */
   readonly storageFaults: Array<StorageFault | undefined> = []
@@ -48,9 +47,11 @@ export class Worker<R> {
   /** The tasks that are due while it stands still. */
   #held: Array<Scheduler.Task> | undefined
 
-  constructor(id: number, world: World<R>) {
+  constructor(
+    readonly id: number,
+    world: World<R>
+  ) {
     const { log, runtime, store } = world
-    this.id = id
     this.#log = log
     this.#scheduler = FiberRefs.getOrDefault(runtime.fiberRefs, FiberRef.currentScheduler)
     const scheduler = Scheduler.make((task, priority) => this.#schedule(task, priority))

@@ -1,4 +1,5 @@
 import * as Effect from "effect/Effect"
+import type * as Scope from "effect/Scope"
 import { randomUUID } from "node:crypto"
 import { inspect, isDeepStrictEqual } from "node:util"
 import type { Backend, Claim, Confirm, Operation, Release, Reply, StoredRecord } from "../../core/Backend.js"
@@ -6,7 +7,7 @@ import type { Backend, Claim, Confirm, Operation, Release, Reply, StoredRecord }
 export type Step<A = void> = Effect.Effect<A, unknown>
 
 /** A rule of the contract, and the steps that try it. */
-export type Rules = Readonly<Record<string, (probe: Probe) => Step>>
+export type Rules = Readonly<Record<string, (probe: Probe) => Effect.fn.Return<void, unknown, Scope.Scope>>>
 
 // Whatever must stay alive gets hours, and whatever must lapse is waited out: a slow machine fails neither.
 export const hour = 3_600_000
@@ -17,14 +18,11 @@ const lockedTries = 500
 
 /** A backend under test, with keys that no other run uses. */
 export class Probe {
-  readonly backend: Backend
   readonly id: string = randomUUID()
   readonly prefix: string = `idempotency:effect:${this.id}:`
   readonly key: string = `${this.prefix}key`
 
-  constructor(backend: Backend) {
-    this.backend = backend
-  }
+  constructor(readonly backend: Backend) {}
 
   claim(owner: string, fields: Partial<Claim> = {}): Claim {
     return { _tag: "Claim", key: this.key, owner, holder: "holder", fingerprint: undefined, ttl: hour, ...fields }
@@ -38,7 +36,7 @@ export class Probe {
     return { _tag: "Release", key, owner }
   }
 
-  /** Sends as the guard does: a batch never mixes lanes or passes the store's size, and `Locked` is asked again. */
+  /** Sends as the guard does: a batch never mixes lanes or passes the store's size, and what is put off is sent again. */
   send(operations: ReadonlyArray<Operation>): Step<ReadonlyArray<Reply>> {
     const { lane = () => "", size = 256 } = this.backend.batching ?? {}
     return Effect.gen(this, function* () {
@@ -52,7 +50,7 @@ export class Probe {
         same("the number of replies", answers.length, batch.length)
         answers.forEach((answer, at) => {
           if (answer._tag === "Failed") throw new Error("An operation failed", { cause: answer.cause })
-          if (answer._tag !== "Locked") replies[batch[at]!.index] = answer
+          if (answer._tag !== "Locked" && answer._tag !== "Postponed") replies[batch[at]!.index] = answer
         })
         left = left.filter(({ index }) => replies[index] === undefined)
         if (answers.every((answer) => answer._tag === "Locked")) {

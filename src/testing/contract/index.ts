@@ -27,6 +27,6 @@ export const storageContract = (layer: Layer.Layer<Storage, unknown>): ReadonlyA
     run: () =>
       Effect.flatMap(Storage, ({ backend }) => {
         const probe = new Probe(backend)
-        return Effect.ensuring(rule(probe), Effect.exit(probe.cleanUp()))
+        return Effect.ensuring(Effect.scoped(Effect.fnUntraced(rule)(probe)), Effect.exit(probe.cleanUp()))
       }).pipe(Effect.provide(layer), Effect.runPromise)
   }))

@@ -1,9 +1,13 @@
 import * as Effect from "effect/Effect"
 import type { Failed } from "../core/Backend.js"
-import type { ClaimRequest } from "../core/Lease.js"
+import type { StorageError } from "../core/Errors.js"
+import type { ClaimRequest, Found } from "../core/Lease.js"
 import type { Pending } from "./Deadlines.js"
 import type { Engine } from "./Engine.js"
+import type { ActiveLease } from "./Leases.js"
 import type { Reader } from "./SharedReads.js"
+
+export type Claimed = Effect.Effect<ActiveLease | Found, StorageError>
 
 /** One try at a claim. */
 export class Attempt implements Reader {
