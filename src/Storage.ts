@@ -17,7 +17,7 @@ import { makeRecords } from "./engine/records.js"
 
 export * from "./core/Backend.js"
 export type { Entry, Filter, ForgetOptions }
-export type { ClaimRequest, Found, Lease } from "./core/Lease.js"
+export type { Caller, ClaimRequest, Found, Lease, OpenTransaction } from "./core/Lease.js"
 export type { Outcome } from "./core/outcome.js"
 
 /** What every Storage Layer takes. The limits become the guard's defaults for the whole application. */
@@ -46,6 +46,12 @@ export interface Service extends Records {
    * with the same input. Run it uninterruptibly, and settle the lease.
    */
   readonly claim: ClaimFunction
+  /**
+   * For a batch that has `waited` for a key in flight: ends when it should ask again, at the latest once it has waited
+   * for `wait`. Both are in milliseconds.
+   * @internal
+   */
+  readonly pause: (key: string, waited: number, wait: number) => Effect.Effect<void>
   /** The store's own operations. */
   readonly backend: Backend
   /** The options that this was made with. Their limits are the guard's defaults. */
@@ -71,7 +77,8 @@ export const make = (backend: Backend, options: Options = {}): Effect.Effect<Ser
     readLimits(options, defaultLimits)
     const holder = (options.holder ?? `${hostname()}:${process.pid}`).toWellFormed().replaceAll("\0", "")
     const engine = yield* makeEngine(backend, timeoutOf(options), holder)
-    return { claim: yield* makeClaim(engine), ...makeRecords(engine), backend, options: { ...options } }
+    const pause: Service["pause"] = (key, waited, wait) => engine.waiters.pause(key, waited, wait)
+    return { claim: yield* makeClaim(engine), pause, ...makeRecords(engine), backend, options: { ...options } }
   })
 
 /**

@@ -144,10 +144,38 @@ describe("a lease", () => {
       const call = withIdempotency(handler.next, { ...numbered, transaction })
       yield* a.run(onLeases((lease) => (leases.push(lease), lease))(call))
       yield* leases[0]!.release
-      expect(yield* defectOf(leases[0]!.confirm(() => "2", false))).toBe("This lease is settled already")
+      expect(yield* Effect.flip(leases[0]!.confirm(() => "2", false))).toMatchObject({ _tag: "ClaimLost" })
       expect(yield* a.run(call)).toBe(1)
     })
   }
+})
+
+describe("a decorator's slip", () => {
+  const inTransaction = { ...numbered, transaction: PostgresStorage.transaction, wait: "0 millis" } as const
+
+  live("that drops the lease's transaction is refused before the handler runs", function* () {
+    const [a, handler] = [yield* start(postgres()), counter()]
+    const call = withIdempotency(handler.next, inTransaction)
+    const rebuilt = onLeases(({ _tag, confirm, lost, release }) => ({ _tag, confirm, release, lost }))
+    expect(yield* defectOf(a.run(rebuilt(call)))).toContain("a lease without its transaction")
+    expect(yield* a.run(call)).toBe(1)
+  })
+
+  live("that fails a confirm leaves no transaction open", function* () {
+    const [a, handler] = [yield* start(postgres()), counter()]
+    const call = withIdempotency(handler.next, inTransaction)
+    const error = new StorageError({ key: jobKey, operation: "commit", detail: "injected" })
+    expect(yield* Effect.flip(a.run(onLeases((lease) => ({ ...lease, confirm: () => error }))(call)))).toEqual(error)
+    expect(yield* a.run(call)).toBe(2)
+  })
+
+  live("that answers a whole batch with one record is asked about each message", function* () {
+    const [a, handler] = [yield* start(postgres()), counter()]
+    const processed = Effect.succeed({ _tag: "Processed", fingerprint: undefined, outcome: "" } as const)
+    const batch = Inbox.batch(() => handler.run, { name: "i" })([{ id: "m" }, { id: "n" }, { id: "o" }])
+    const exits = yield* a.run(decorated((storage) => ({ ...storage, claim: () => processed }))(batch))
+    expect([exits, handler.runs]).toEqual([Array(3).fill(Exit.void), 0])
+  })
 })
 
 describe("a stub", () => {

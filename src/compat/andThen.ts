@@ -2,7 +2,7 @@ import * as Effect from "effect/Effect"
 import * as Effectable from "effect/Effectable"
 import type * as Exit from "effect/Exit"
 
-/** `Effect.suspend`, but `andThen` runs it on the spot. Each step of the fiber's loop is a fair share of a call. */
+/** `Effect.suspend`, but `andThen` runs it on the spot. A trip through Effect's run loop would slow every call. */
 export class Suspended<A, E> extends Effectable.Class<A, E> {
   readonly runSuspended: () => Effect.Effect<A, E>
 
@@ -15,6 +15,8 @@ export class Suspended<A, E> extends Effectable.Class<A, E> {
     return this.runSuspended()
   }
 }
+
+export const isSuspended = (effect: object): boolean => "runSuspended" in effect
 
 /** `flatMap`, but at once if `self` needs no wait. Only for code that is running on its fiber, and returns the result. */
 export const andThen = <A, E, R, B, E2, R2>(

@@ -10,6 +10,3 @@ export const backoff = ({ max, min }: Pauses, earlierFailures: number): number =
 
 /** The pause before asking again. The longer something has lasted, the less likely it is to end in the next moment. */
 export const pollPause = ({ max, min }: Pauses, waited: number): number => Math.min(Math.max(waited / 2, min), max)
-
-/** How often a duplicate asks about a run in another process. */
-export const inFlightPolls: Pauses = { min: 5, max: 250 }

@@ -13,9 +13,7 @@ export class ActiveLease implements Lease {
   readonly _tag = "Lease"
   readonly lost: Signal<ClaimLost> = new Signal()
   readonly confirm: Lease["confirm"] = (outcome, isFinalError) =>
-    new Suspended(() =>
-      this.#end() ? this.sendConfirm(outcome, isFinalError) : Effect.dieMessage("This lease is settled already")
-    )
+    new Suspended(() => (this.#end() ? this.sendConfirm(outcome, isFinalError) : this.#loss("taken")))
   readonly release: Lease["release"] = new Suspended(() => (this.#end() ? this.sendRelease() : Effect.void))
 
   /** Where `Leases` files it: under its key, or under itself. */
@@ -48,9 +46,7 @@ export class ActiveLease implements Lease {
     if (!this.isRunning) return
     this.closeAt = Infinity
     if (reason !== "closed") this.leases.remove(this)
-    if (this.lost.error !== undefined) return
-    this.request.caller.metrics.lostClaims(1)
-    this.lost.fail(new ClaimLost({ key: this.request.key ?? "", reason }))
+    if (this.lost.error === undefined) this.lost.fail(this.#loss(reason))
   }
 
   protected sendConfirm(_outcome: () => string, _isFinalError: boolean): Effect.Effect<void, ClaimLost | StorageError> {
@@ -60,6 +56,10 @@ export class ActiveLease implements Lease {
   protected sendRelease(): Effect.Effect<void> {
     this.leases.remove(this)
     return Effect.void
+  }
+
+  #loss(reason: ClaimLost["reason"]): ClaimLost {
+    return new ClaimLost({ key: this.request.key ?? "", reason })
   }
 
   #end(): boolean {

@@ -1,5 +1,5 @@
 import * as Effect from "effect/Effect"
-import { inFlightPolls, pollPause } from "../core/backoff.js"
+import { pollPause } from "../core/backoff.js"
 import { Alarm, type Background } from "./Background.js"
 
 interface Waiter {
@@ -23,11 +23,12 @@ export class Waiters {
 
   constructor(private readonly background: Background) {}
 
-  /** Ends when it is this caller's turn to ask again, at `until` at the latest. It has been waiting since `since`. */
-  pause(key: string, since: number, until: number): Effect.Effect<void> {
+  /** Ends when it is this caller's turn to ask again, and at the latest once it has `waited` for `wait`. */
+  pause(key: string, waited: number, wait: number): Effect.Effect<void> {
     return Effect.async((resume) => {
       const now = this.background.now()
-      const room = this.#rooms.get(key) ?? this.#open(key, since, now)
+      const until = now - waited + wait
+      const room = this.#rooms.get(key) ?? this.#open(key, now - waited, now)
       const waiter: Waiter = {
         until,
         wake: () => {
@@ -83,4 +84,4 @@ export class Waiters {
   }
 }
 
-const nextPoll = (openedAt: number, now: number): number => now + pollPause(inFlightPolls, now - openedAt)
+const nextPoll = (openedAt: number, now: number): number => now + pollPause({ min: 5, max: 250 }, now - openedAt)

@@ -49,13 +49,13 @@ export const makeClaim = (engine: Engine): Effect.Effect<ClaimFunction, never, S
         if (waitingSince === undefined) request.caller.metrics.inFlight(1)
         const now = background.now()
         const since = waitingSince ?? now
-        const until = since + request.limits.wait
-        if (now >= until) return Exit.succeed(found)
-        const pause = request.caller.restore(waiters.pause(request.key!, since, until))
+        if (now >= since + request.limits.wait) return Exit.succeed(found)
+        const pause = request.caller.restore(waiters.pause(request.key!, now - since, request.limits.wait))
         return Effect.flatMap(pause, () => claimOrWait(request, since))
       })
 
     const claim: ClaimFunction = (request) => {
+      // A transaction belongs to its own store, which may not be this one.
       const own = request.transaction?.claim ?? claim
       return own === claim ? new Suspended(() => claimOrWait(request)) : own(request)
     }

@@ -70,7 +70,7 @@ export class Call implements ClaimRequest, Caller, Graced {
   batchKeys: ReadonlyArray<string> | undefined
   replayed = false
   /** Why its handler was interrupted, unless that was its own caller's doing. */
-  lost: ClaimLost | undefined
+  loss: ClaimLost | undefined
   /** The keys of guards inside its handler whose last call failed. */
   innerFailures: Set<string> | undefined
   downstreamKey: string | undefined
@@ -102,13 +102,13 @@ export class Call implements ClaimRequest, Caller, Graced {
     if (key !== undefined && outer !== undefined) refuseReentry(key, outer)
   }
 
-  /** Whether it claims several messages of a batch at once. */
+  /** Whether it stands for some messages of a batch, and has no key of its own. */
   get isGroup(): boolean {
     return this.key === undefined && this.batch !== undefined
   }
 
   startGrace(): number {
-    return graceLeft(this, settingsOf(this.store).waits, FiberId.none, microsOf(this.fiber))
+    return graceLeft(this, settingsOf(this.store).endedGraces, FiberId.none, microsOf(this.fiber))
   }
 }
 

@@ -7,7 +7,7 @@ import { makeMetrics } from "./metrics.js"
 /** Who derived a key. */
 export type Tier = "effect" | "queue" | "event" | "command" | "http" | "inbox"
 
-/** The keys and metrics of one tier and name. Each identity has its own count of parts, or an empty name. */
+/** The keys and metrics of one tier and name. Two different identities never give one key. */
 export class Namespace {
   readonly name: string
   readonly #prefix: string

@@ -25,13 +25,20 @@ const refuse = (error: InvalidKey): AnyEffect<never> =>
     outer === undefined ? Exit.fail(error) : reportTo(outer, error.key, Exit.fail(error), undefined)
   )
 
+const lostTransaction =
+  "Storage.claim gave a lease without its transaction, so the handler's writes would not join it. A decorator must keep the rest of a lease: { ...lease, confirm }"
+
 /**
  * Claims the call's key, and hands the lease to `use`, which must settle it. A duplicate gets its answer from the
  * record that it met, and `use` does not run.
  */
 export const acquire = (call: Call, use: (lease: Lease) => AnyEffect): AnyEffect =>
   andThen(call.storage.claim(call), (found) => {
-    if (found._tag !== "Lease") return answerDuplicate(call, call as Wanted, found)
+    // One record cannot answer for a group, which is then taken apart.
+    if (found._tag !== "Lease") return call.isGroup ? Exit.void : answerDuplicate(call, call as Wanted, found)
+    if (call.transaction !== undefined && found.transaction === undefined) {
+      return Effect.zipRight(found.release, Effect.dieMessage(lostTransaction))
+    }
     call.isRunning = true
     noteRun(call)
     return use(found)

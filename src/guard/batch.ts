@@ -3,7 +3,6 @@ import * as Clock from "effect/Clock"
 import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
-import { inFlightPolls, pollPause } from "../core/backoff.js"
 import { InFlight, type InvalidKey } from "../core/Errors.js"
 import { digestOf } from "../core/fingerprint.js"
 import type { Lease, Wanted } from "../core/Lease.js"
@@ -34,6 +33,7 @@ interface Item {
 
 type Items = ReadonlyArray<Item>
 
+// A group is the part of a batch that shares one transaction.
 const maxGroup = 1000
 const repeatsAtOnce = 64
 // Asking about a key that a large batch holds takes a millisecond, so a poll asks about only some.
@@ -95,9 +95,9 @@ const handleGroup = (batched: Batched, items: Items): AnyEffect =>
     const claimed = enterGroup(batched, items, (call) =>
       acquire(call, (lease) => together(batched, call, lease, items))
     )
-    const tried = yield* Effect.either(claimed as AnyEffect<Items>)
+    const tried = yield* Effect.either(claimed as AnyEffect<Items | undefined>)
     if (tried._tag === "Left") return items.forEach((item) => (item.exit = Exit.fail(tried.left)))
-    const failed = tried.right
+    const failed = tried.right ?? items
     for (const half of Arr.chunksOf(failed, Math.ceil(failed.length / 2))) yield* handleGroup(batched, half)
   })
 
@@ -152,11 +152,11 @@ const awaitStragglers = Effect.fnUntraced(function* (batched: Batched, call: Cal
   call.metrics.inFlight(all.length)
   let left = all
   for (let from = 0, waited = 0; left.length > 0 && (waited = yield* elapsed) < wait; from += keysPerPoll) {
-    yield* call.restore(Effect.sleep(Math.ceil(Math.min(pollPause(inFlightPolls, waited), wait - waited))))
     const distinct = [...new Map(left.map((item) => [item.key, item])).values()]
     if (from >= distinct.length) from = 0
     const sample = distinct.slice(from, from + keysPerPoll)
-    if (distinct.length > keysPerPoll && !(yield* call.restore(anyChanged(batched, sample)))) continue
+    yield* call.restore(call.store.pause(sample[0]!.key, waited, wait))
+    if (distinct.length > keysPerPoll && (yield* call.restore(anyChanged(batched, sample))) === false) continue
     yield* call.restore(handleFree(batched, left))
     left = left.filter(isOpen)
   }

@@ -14,13 +14,13 @@ export interface Graced {
   graceFrom: number | undefined
 }
 
-/** An interrupted caller's wait for its handler, which has ended. */
-export interface Wait {
+/** The grace of a caller that was interrupted, and has ended. */
+export interface EndedGrace {
   /** When the interruption that it belongs to began. */
   readonly from: number
   readonly interruptor: FiberId.FiberId
   readonly endedAt: number
-  /** True until the event loop moves on. What happens before that is a consequence of this wait's end. */
+  /** True until the event loop moves on. What happens before that is a consequence of this grace's end. */
   isFresh: boolean
 }
 
@@ -41,7 +41,7 @@ const isSameFiber = (a: FiberId.FiberId, b: FiberId.FiberId): boolean =>
  */
 export const graceLeft = (
   call: Graced,
-  recent: ReadonlyArray<Wait>,
+  recent: ReadonlyArray<EndedGrace>,
   interruptor: FiberId.FiberId,
   now: number
 ): number => {
@@ -52,19 +52,20 @@ export const graceLeft = (
     // A guard that started after its outer handler was stopped is part of the clean-up, which nothing has interrupted.
     if (outer.isRunning && startedAt <= (outer.stoppedAt ?? now)) from = Math.min(from, outer.graceFrom ?? now)
   }
-  for (const wait of recent) {
-    // Workers that a Scope has yet to reach go on taking jobs during the wait. A retry, in contrast, starts after it.
-    const overlaps = startedAt <= wait.from || startedAt < Math.min(wait.endedAt, wait.from + grace * microsPerMilli)
-    if (wait.from >= from || now - wait.endedAt > longestGap || !overlaps) continue
-    if (wait.isFresh || isSameFiber(wait.interruptor, interruptor)) from = wait.from
+  for (const earlier of recent) {
+    // Workers that a Scope has yet to reach go on taking jobs during a grace. A retry, in contrast, starts after it.
+    const overlaps =
+      startedAt <= earlier.from || startedAt < Math.min(earlier.endedAt, earlier.from + grace * microsPerMilli)
+    if (earlier.from >= from || now - earlier.endedAt > longestGap || !overlaps) continue
+    if (earlier.isFresh || isSameFiber(earlier.interruptor, interruptor)) from = earlier.from
   }
   call.graceFrom = from
   return Math.ceil(grace - (now - from) / microsPerMilli)
 }
 
 /** An interrupted caller's fiber has ended, so its interruptor can go on to the next. */
-export const rememberWait = (recent: Array<Wait>, ended: Omit<Wait, "isFresh">): void => {
-  const wait = { ...ended, isFresh: true }
-  if (recent.push(wait) > remembered) recent.shift()
-  queueMicrotask(() => process.nextTick(() => (wait.isFresh = false)))
+export const rememberGrace = (recent: Array<EndedGrace>, ended: Omit<EndedGrace, "isFresh">): void => {
+  const earlier = { ...ended, isFresh: true }
+  if (recent.push(earlier) > remembered) recent.shift()
+  queueMicrotask(() => process.nextTick(() => (earlier.isFresh = false)))
 }

@@ -4,7 +4,7 @@ import { inTransaction } from "../compat/sqlContext.js"
 import { defaultLimits, type LimitOptions, type Limits, readLimits } from "../core/limits.js"
 import type { Service } from "../Storage.js"
 import { codecOf } from "./codec.js"
-import type { Wait } from "./grace.js"
+import type { EndedGrace } from "./grace.js"
 import type { AnySchema, TransactionChoice } from "./Options.js"
 
 /** `Policy` without its type parameters. */
@@ -53,7 +53,7 @@ export const transactionStoreFor = (
 /** What the calls on one Storage share. */
 export interface Settings {
   readonly defaults: Limits
-  readonly waits: Array<Wait>
+  readonly endedGraces: Array<EndedGrace>
 }
 
 // Filed by the options, which a decorated service shares with the one inside it.
@@ -62,7 +62,7 @@ const known = globalValue("effect-idempotency/settings", () => new WeakMap<Servi
 export const settingsOf = ({ options }: Service): Settings => {
   let settings = known.get(options)
   if (settings === undefined) {
-    known.set(options, (settings = { defaults: readLimits(options, defaultLimits), waits: [] }))
+    known.set(options, (settings = { defaults: readLimits(options, defaultLimits), endedGraces: [] }))
   }
   return settings
 }

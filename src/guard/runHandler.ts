@@ -11,7 +11,7 @@ import { isSignal } from "../compat/Signal.js"
 import type { ClaimLost } from "../core/Errors.js"
 import type { Lease } from "../core/Lease.js"
 import { type Call, currentCall } from "./Call.js"
-import { graceLeft, microsPerMilli, rememberWait } from "./grace.js"
+import { graceLeft, microsPerMilli, rememberGrace } from "./grace.js"
 import { settingsOf } from "./policy.js"
 
 /**
@@ -58,22 +58,23 @@ export const watchLease = (call: Call, { lost }: Lease, interrupt: () => void): 
   return constVoid
 }
 
-const stop = (call: Call, lost: ClaimLost | undefined, interrupt: () => void): void => {
+const stop = (call: Call, loss: ClaimLost | undefined, interrupt: () => void): void => {
   if (call.stoppedAt !== undefined) return
   call.stoppedAt = microsOf(call.fiber)
   call.graceFrom ??= call.stoppedAt
-  call.lost = lost
+  call.loss = loss
+  if (loss !== undefined) call.metrics.lostClaims(1)
   interrupt()
 }
 
 const startCallersGrace = (call: Call, interruption: Cause.Cause<unknown>): number => {
   const { fiber } = call
-  const { waits } = settingsOf(call.store)
+  const { endedGraces } = settingsOf(call.store)
   const interruptor = Option.getOrElse(Cause.interruptOption(interruption), () => FiberId.none)
   const now = microsOf(fiber)
   if (call.input.policy.callerGivesGrace === true) call.graceFrom ??= now - call.limits.grace * microsPerMilli
-  const left = graceLeft(call, waits, interruptor, now)
-  fiber.addObserver(() => rememberWait(waits, { from: call.graceFrom!, interruptor, endedAt: microsOf(fiber) }))
+  const left = graceLeft(call, endedGraces, interruptor, now)
+  fiber.addObserver(() => rememberGrace(endedGraces, { from: call.graceFrom!, interruptor, endedAt: microsOf(fiber) }))
   // Without a key no retry could replay the run, so there is nothing to finish it for.
   return call.key === undefined && !call.batchKeys?.length ? 0 : left
 }

@@ -3,7 +3,7 @@ import * as Effect from "effect/Effect"
 import * as Either from "effect/Either"
 import * as Exit from "effect/Exit"
 import * as Option from "effect/Option"
-import { andThen } from "../compat/andThen.js"
+import { andThen, isSuspended } from "../compat/andThen.js"
 import type { ClaimLost, StorageError } from "../core/Errors.js"
 import type { Lease } from "../core/Lease.js"
 import { finalErrorMark, noOutcome, notStored } from "../core/outcome.js"
@@ -15,7 +15,7 @@ import { runHandler } from "./runHandler.js"
 import { warnNotStored } from "./telemetry.js"
 
 /** What duplicates will get: a result, or an error that no retry can change. */
-export interface Answer {
+export interface Ending {
   readonly value: unknown
   readonly isFinalError: boolean
 }
@@ -27,23 +27,23 @@ export const runAndSettle = (call: Call, lease: Lease, handler: AnyEffect): AnyE
     // Which message of a group an error belongs to is known only once it has failed alone.
     const error = call.isGroup || hasInnerFailure(call) ? Option.none() : finalError(call.failure, exit.cause)
     if (Option.isSome(error)) return settle(call, lease, { value: error.value, isFinalError: true }, exit)
-    const lost = Cause.isInterrupted(exit.cause) ? call.lost : undefined
+    const lost = Cause.isInterrupted(exit.cause) ? call.loss : undefined
     return settle(call, lease, undefined, lost === undefined ? exit : Exit.fail(lost))
   })
 
-/** Confirms the answer, or with none releases the key, and then goes on with `next`. Run the result at once. */
+/** Confirms the ending, or with none releases the key, and then goes on with `next`. Run the result at once. */
 export const settle = <A, E>(
   call: Call,
   lease: Lease,
-  answer: Answer | undefined,
+  ending: Ending | undefined,
   next: Effect.Effect<A, E>
 ): Effect.Effect<A, E | ClaimLost | StorageError> => {
   call.isRunning = false
-  if (answer === undefined) {
+  if (ending === undefined) {
     if (call.key !== undefined) call.metrics.releases(1)
     return andThen(lease.release, () => next)
   }
-  const { isFinalError, value } = answer
+  const { isFinalError, value } = ending
   const codec = isFinalError ? call.failure : call.success
   let problem: string | undefined
   // The work is done, so the key is confirmed even where its result cannot be stored.
@@ -53,5 +53,7 @@ export const settle = <A, E>(
     return (isFinalError ? finalErrorMark : "") + (Either.isRight(json) ? json.right : notStored)
   }
   const confirmed = lease.confirm(codec === undefined || call.key === undefined ? noOutcome : outcome, isFinalError)
-  return andThen(confirmed, () => (problem === undefined ? next : Effect.zipRight(warnNotStored(call, problem), next)))
+  // A decorator's confirm can fail before it reaches the engine's, which would go on renewing the lease.
+  const settled = isSuspended(confirmed) ? confirmed : Effect.onError(confirmed, () => lease.release)
+  return andThen(settled, () => (problem === undefined ? next : Effect.zipRight(warnNotStored(call, problem), next)))
 }

@@ -59,6 +59,18 @@ onTestClock("metrics show storage errors, pending confirms and lost claims", fun
   expect([values.pending_confirms, values.lost_claims_total]).toEqual([undefined, 1])
 })
 
+onTestClock(
+  "a handler that its caller stopped has lost no claim, though the Layer then closes",
+  function* ({ worker }) {
+    const [a, name] = [yield* worker(), unique()]
+    const slowToStop = Effect.onInterrupt(Effect.never, () => Effect.sleep("5 seconds"))
+    yield* Effect.fork(Effect.timeout(a.run(withIdempotency(slowToStop, { name, key: "a" })), "1 second"))
+    yield* TestClock.adjust("12 seconds")
+    yield* Effect.zipRight(Effect.fork(a.close), TestClock.adjust("1 minute"))
+    expect((yield* metricsOf(name)).values).toEqual({ runs_total: 1, releases_total: 1, storage_latency_ms: 2 })
+  }
+)
+
 onTestClock("a traced caller gets a span around its handler, and an untraced one none", function* ({ worker }) {
   const [a, spans] = [yield* worker(), [] as Array<Tracer.Span>]
   const tracer = yield* Effect.tracer

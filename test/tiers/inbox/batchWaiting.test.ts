@@ -38,6 +38,21 @@ describe("Inbox.batch behind another open batch", () => {
   )
 
   it(
+    "goes on as soon as a run in its own process settles, with no time passing",
+    scenario(function* (world) {
+      yield* Effect.gen(function* () {
+        const [own, gate] = [yield* world.worker({ timeout: "1 day", sweepInterval: "1 day" }), makeGate()]
+        const holder = yield* Effect.fork(own(Inbox.batch(() => gate.pass, { name: world.name })(messages("a", "b"))))
+        yield* gate.reached
+        const running = yield* Effect.fork(own(writing(world, ["a", "b", "c"])))
+        yield* Effect.withClock(world.waiting(1), Clock.make())
+        yield* Effect.zipRight(gate.open, Fiber.join(holder))
+        expect(tags(yield* Fiber.join(running))).toEqual(["ok", "ok", "ok"])
+      }).pipe(Effect.provide(TestContext.TestContext))
+    })
+  )
+
+  it(
     "gives all the messages in flight one deadline",
     scenario(function* (world) {
       const held = ids(200)
