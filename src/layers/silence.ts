@@ -5,6 +5,10 @@ import type { Socket } from "node:net"
 
 const checksPerTimeout = 10
 
+/** Repeats a step until the Scope closes. Sockets and pools live in real time, so it ignores a TestClock. */
+export const repeatInRealTime = (step: Effect.Effect<unknown>): Effect.Effect<unknown, never, Scope.Scope> =>
+  Effect.forever(step).pipe(Effect.withClock(Clock.make()), Effect.interruptible, Effect.forkScoped)
+
 /**
  * Destroys each socket that has carried nothing for `timeout` while an answer was due, so that its client connects again.
  * It counts checks rather than time, so a stall of this process does not pass for silence.
@@ -24,7 +28,5 @@ export const dropWhenSilent = (
       else socket.destroy()
     }
   })
-  const watch = Effect.forever(Effect.delay(check, timeout / checksPerTimeout))
-  // On real time, as the socket is: a TestClock that jumps ahead would drop a healthy one.
-  return Effect.forkScoped(Effect.interruptible(Effect.withClock(watch, Clock.make())))
+  return repeatInRealTime(Effect.delay(check, timeout / checksPerTimeout))
 }

@@ -1,12 +1,12 @@
-import { expect } from "@effect/vitest"
+import { expect, it } from "@effect/vitest"
 import { Effect, Fiber, Layer, Redacted, Schema } from "effect"
-import { withIdempotency } from "effect-idempotency"
+import { Storage, withIdempotency } from "effect-idempotency"
 import * as Inbox from "effect-idempotency/inbox"
 import * as PostgresStorage from "effect-idempotency/postgres"
 import { inject } from "vitest"
-import { counter, gate, job, range, together } from "../support/handlers.js"
+import { counter, gate, job, jobKey, range, together } from "../support/handlers.js"
 import { postgresWorker, session } from "../support/postgres.js"
-import { live, patient, start } from "../support/scenario.js"
+import { eventually, live, patient, start } from "../support/scenario.js"
 import { pgClient, unique } from "../support/storages.js"
 import { faultyProxy } from "../support/wire.js"
 
@@ -87,3 +87,15 @@ live("a batch skips duplicates with large results, and replays their large final
   const answers = yield* Effect.forEach(exits, Effect.merge)
   expect(answers.map((answer, i) => answer === (i % 2 === 0 ? undefined : large(`bad${i}`)))).not.toContain(false)
 })
+
+it.scoped("idle connections go back to their pool, under a TestClock that nobody advances", () =>
+  Effect.gen(function* () {
+    const [applicationName, admin] = [unique(), yield* session]
+    const a = yield* postgresWorker({ table: unique() }, { applicationName, idleTimeout: "50 millis" })
+    const connections = admin(`SELECT FROM pg_stat_activity WHERE application_name = '${applicationName}'`)
+    yield* a.run(withIdempotency(Effect.void, job))
+    // Only a connection that is back in its pool is closed when idle, or replaced when lost.
+    yield* eventually(connections, (rows) => rows.length === 0)
+    expect(yield* a.run(Storage.forget(jobKey))).toBe(true)
+  })
+)

@@ -8,7 +8,7 @@ import { type Connection, reserve, type Rows } from "../../compat/postgres.js"
 import { describe } from "../../core/failure.js"
 import { type Query, queryOn, queryOver } from "../../sql/query.js"
 import type { Table } from "../../sql/Table.js"
-import { dropWhenSilent } from "../silence.js"
+import { dropWhenSilent, repeatInRealTime } from "../silence.js"
 import { batchesUnderWay } from "./backend.js"
 
 // Going back to the pool between statements costs as much as a statement, so a busy Layer does it only this often.
@@ -69,13 +69,8 @@ const connect = (settings: PgClient.PgClientConfig, timeout: number): Effect.Eff
       isClosed = true
       return giveBackIdle
     })
-    yield* Effect.uninterruptible(Effect.zipRight(hasIdle.close, giveBackIdle)).pipe(
-      Effect.delay(giveBackInterval),
-      hasIdle.whenOpen,
-      Effect.forever,
-      Effect.interruptible,
-      Effect.forkScoped
-    )
+    const giveBackRound = Effect.uninterruptible(Effect.zipRight(hasIdle.close, giveBackIdle))
+    yield* repeatInRealTime(hasIdle.whenOpen(Effect.delay(giveBackRound, giveBackInterval)))
 
     const useThenKeep = (connection: Connection, use: (connection: Connection) => Rows): Rows => {
       const statement = { since: performance.now() }
