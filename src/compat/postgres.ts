@@ -128,7 +128,8 @@ export const watchTransactions = (sql: SqlClient): Effect.Effect<void, SqlError>
 /** Fails if the client's transactions or savepoints would go unnoticed. It opens one savepoint, on a stub connection. */
 export const checkClient = (sql: SqlClient): Effect.Effect<void, SqlError> =>
   Effect.gen(function* () {
-    const stub = lend({ executeUnprepared: () => Effect.succeed([]) } as never)
+    // An application may have wrapped `withTransaction` to send SQL of its own, so the stub takes any statement.
+    const stub = lend(new Proxy({} as never, { get: () => () => Effect.succeed([]) }))
     const nested = sql.withTransaction(Effect.zip(Effect.context<never>(), currentSavepoint))
     const [context, savepoint] = yield* Effect.provideService(nested, TransactionConnection, [stub, 0])
     const isKnown = inTransaction(context) && Context.unsafeGet(context, TransactionConnection)[1] === 1

@@ -2,7 +2,7 @@
 import { SqlClient } from "@effect/sql"
 import { PgClient } from "@effect/sql-pg"
 import { describe, expect } from "@effect/vitest"
-import { Context, Effect, Fiber, Layer, Request, RequestResolver, Scope } from "effect"
+import { Context, Effect, Fiber, Layer, Request, RequestResolver, Schema, Scope } from "effect"
 import * as Outbox from "effect-idempotency/outbox"
 import * as PostgresStorage from "effect-idempotency/postgres"
 import { reserve, withConnection, withSqlState } from "../../src/compat/postgres.js"
@@ -186,4 +186,17 @@ live("Outbox.layer refuses to start on a client whose connections it cannot watc
   const changed = Layer.succeed(PgClient.PgClient, Object.assign(sql, { reserve: wrapped }))
   const error = yield* Effect.flip(start(Layer.provide(Outbox.layer({ source: "shop", table: unique() }), changed)))
   expect(error.message).toContain("connections of an unknown kind")
+})
+
+live("both Layers start on a client whose withTransaction sends SQL of its own", function* () {
+  const sql = yield* poolOfOne
+  const { withTransaction } = sql
+  const setTenant = sql`SELECT set_config('app.tenant', ${"a"}, true)`
+  const setUp = Effect.all([setTenant, setTenant.raw, setTenant.values, setTenant.unprepared])
+  const withTenant = (body: Effect.Effect<unknown>) => withTransaction(Effect.zipRight(setUp, body))
+  const changed = Layer.succeed(PgClient.PgClient, Object.assign(sql, { withTransaction: withTenant }))
+  const layers = Layer.merge(PostgresStorage.layer({ table: unique() }), Outbox.layer({ source: "a", table: unique() }))
+  const { run } = yield* start(Layer.provide(layers, changed))
+  yield* run(sql.withTransaction(Outbox.enqueue(Schema.String, { topic: "t", payload: "" })))
+  expect((yield* run(Outbox.backlog)).size).toBe(1)
 })
