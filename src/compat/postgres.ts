@@ -96,17 +96,16 @@ export const writerIn = (context: Context.Context<never>, probe: string): Write 
   const [connection, depth] = Context.getOrElse(context, TransactionConnection, () => [])
   if (connection === undefined) return undefined
   return (text, params) => {
-    const write = Effect.suspend(() =>
+    const write = () =>
       isLent(connection)
         ? connection.executeIfOpen(text, params)
         : Effect.as(connection.executeValues(text, params), true)
-    )
-    if (isLent(connection)) return write
+    if (isLent(connection)) return write()
     watchClientOf(connection)
     // The rollback of a savepoint that opened unseen would pass for one that undid another fiber's work.
     if (depth === 0) lendInPlace(connection)
     return Effect.matchEffect(connection.executeRaw(probe, []), {
-      onSuccess: () => write,
+      onSuccess: write,
       onFailure: (error) => {
         if (!withSqlState(error, "25P01")) return error
         if (isLent(connection)) connection.markFinished()

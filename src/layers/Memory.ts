@@ -38,7 +38,7 @@ export const backend = (capacity: Capacity = {}): Effect.Effect<Backend, never, 
     const sweeper = setInterval(() => records.sweep(clock.unsafeCurrentTimeMillis()), idleSweepMillis).unref()
     yield* Effect.addFinalizer(() => Effect.sync(() => clearInterval(sweeper)))
 
-    const isFull = (): boolean => records.count >= maxKeys || records.bytes >= maxBytes
+    const isFull = (): boolean => records.byKey.size >= maxKeys || records.bytes >= maxBytes
 
     const claim = ({ fingerprint, holder, key, owner, ttl }: Claim, now: number): Reply => {
       const record = records.live(key, now)
@@ -97,7 +97,7 @@ export const backend = (capacity: Capacity = {}): Effect.Effect<Backend, never, 
       list: ({ prefix, state }) =>
         atNow((now) => {
           const found: Array<StoredRecord> = []
-          for (const record of records.all()) {
+          for (const record of records.byKey.values()) {
             const isWanted = state === undefined || state === stateOf(record)
             if (isWanted && record.expiresAt > now && record.key.startsWith(prefix)) found.push(toStored(record))
           }

@@ -53,15 +53,13 @@ export interface Service {
 /** Where the outbox relay sends messages. Each broker subpath has a Layer for it; `layerPublisher` makes your own. */
 export class Publisher extends Context.Tag("effect-idempotency/Publisher")<Publisher, Service>() {}
 
-// By tag, because the Publisher and the relay may come from two installed copies of this package.
-const isOutcome = (error: unknown): error is Unsendable | Unavailable =>
-  error instanceof Error && (isTagged(error, "Unsendable") || isTagged(error, "Unavailable"))
-
 /** Reads any failure or defect as an outcome. Only an explicit `Unsendable` blames the message. */
-export const outcomeOfError = (error: unknown): Unsendable | Unavailable =>
-  isOutcome(error)
-    ? error
-    : new Unavailable({ message: error instanceof Error ? error.message : String(error), cause: error })
+export const outcomeOfError = (error: unknown): Unsendable | Unavailable => {
+  if (!(error instanceof Error)) return new Unavailable({ message: String(error), cause: error })
+  // By tag, because the Publisher and the relay may come from two installed copies of this package.
+  if (isTagged(error, "Unsendable") || isTagged(error, "Unavailable")) return error as Unsendable | Unavailable
+  return new Unavailable({ message: error.message, cause: error })
+}
 
 const outcomeOfExit = (exit: Exit.Exit<unknown, unknown>): Outcome =>
   exit._tag === "Success" ? "confirmed" : outcomeOfError(Cause.squash(exit.cause))

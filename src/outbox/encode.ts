@@ -1,13 +1,13 @@
 import * as Effect from "effect/Effect"
 import * as Option from "effect/Option"
 import * as ParseResult from "effect/ParseResult"
-import type * as Schema from "effect/Schema"
+import * as Schema from "effect/Schema"
 import type * as Tracer from "effect/Tracer"
 import { v7 as uuidV7 } from "uuid"
 import type { Envelope, Metadata } from "../Envelope.js"
 import { notJson } from "../core/json.js"
 import { checkText } from "../core/text.js"
-import { InvalidMessage } from "./errors.js"
+import type { Settings } from "./service.js"
 
 /** A message to enqueue. Each text field is 1 to 1,024 bytes. */
 export interface Message<Payload> extends Metadata {
@@ -19,11 +19,12 @@ export interface Message<Payload> extends Metadata {
   readonly id?: string | undefined
 }
 
-/** What encoding needs from the outbox's options. */
-export interface Encoding {
-  readonly source: string | undefined
-  readonly maxPayloadBytes: number
-}
+/** A message cannot be stored as it is. Nothing of that call was enqueued, and the transaction is still usable. */
+export class InvalidMessage extends Schema.TaggedError<InvalidMessage>()("InvalidMessage", {
+  /** The message's place in the call's list. */
+  index: Schema.Number,
+  message: Schema.String
+}) {}
 
 /** The envelopes of one call, and their rows as JSON arrays, one for each statement. */
 interface Prepared<Payload> {
@@ -33,12 +34,6 @@ interface Prepared<Payload> {
 
 const optionalFields = ["source", "orderingKey", "correlationId", "causationId", "traceparent"] as const
 const chunkLength = 4 * 1024 * 1024
-
-const toJson = (payload: unknown): string => {
-  const found = notJson(payload)
-  if (found !== undefined) throw new TypeError(`the payload's Schema must encode to JSON, but gave ${found}`)
-  return JSON.stringify(payload)
-}
 
 // Effect's own message would quote the payload.
 const describeIssue = (issue: ParseResult.ParseIssue): string => {
@@ -64,24 +59,19 @@ const headOf = (message: Message<unknown>, defaults: Metadata): Omit<Envelope<un
 }
 
 const toChunks = (rows: ReadonlyArray<string>): ReadonlyArray<string> => {
-  const chunks: Array<Array<string>> = []
-  let length = Infinity
+  const chunks: Array<string> = []
   for (const row of rows) {
-    if (length + row.length > chunkLength) {
-      chunks.push([])
-      length = 0
-    }
-    chunks.at(-1)?.push(row)
-    length += row.length
+    const fitsLast = (chunks.at(-1)?.length ?? Infinity) + row.length <= chunkLength
+    chunks.push(fitsLast ? `${chunks.pop()},${row}` : row)
   }
-  return chunks.map((chunk) => `[${chunk.join(",")}]`)
+  return chunks.map((chunk) => `[${chunk}]`)
 }
 
 /** Checks and encodes every message before any is written, so that a bad one leaves none of its call behind. */
 export const prepare = <A, I, R>(
   schema: Schema.Schema<A, I, R>,
   messages: ReadonlyArray<Message<A>>,
-  { maxPayloadBytes, source }: Encoding
+  { maxPayloadBytes, source }: Settings
 ): Effect.Effect<Prepared<A>, InvalidMessage, R> =>
   Effect.gen(function* () {
     const span = Option.getOrUndefined(yield* Effect.optionFromOptional(Effect.currentParentSpan))
@@ -95,7 +85,9 @@ export const prepare = <A, I, R>(
       const encoded = yield* Effect.mapError(encode(message.payload), (issue) => invalid(describeIssue(issue)))
       try {
         const head = headOf(message, defaults)
-        const payload = toJson(encoded)
+        const found = notJson(encoded)
+        if (found !== undefined) throw new TypeError(`the payload's Schema must encode to JSON, but gave ${found}`)
+        const payload = JSON.stringify(encoded)
         const bytes = Buffer.byteLength(payload)
         if (bytes > maxPayloadBytes) {
           throw new RangeError(`the payload is ${bytes} bytes, and maxPayloadBytes is ${maxPayloadBytes}`)

@@ -1,21 +1,20 @@
 import { SqlError } from "@effect/sql/SqlError"
 import * as Arr from "effect/Array"
 import * as Effect from "effect/Effect"
-import type * as Schema from "effect/Schema"
+import * as Schema from "effect/Schema"
 import { withSqlState, writerIn } from "../compat/postgres.js"
 import type { Envelope } from "../Envelope.js"
 import type { Table } from "../sql/Table.js"
-import { type Message, prepare } from "./encode.js"
-import { type InvalidMessage, NoTransaction } from "./errors.js"
+import { type InvalidMessage, type Message, prepare } from "./encode.js"
 import { type EnqueueOptions, Outbox, settingsOf } from "./service.js"
+
+/** There is no open transaction to enqueue in. Nothing was enqueued. */
+export class NoTransaction extends Schema.TaggedError<NoTransaction>()("NoTransaction", {
+  message: Schema.String
+}) {}
 
 /** How enqueueing can fail. */
 export type EnqueueError = InvalidMessage | NoTransaction | SqlError
-
-type OneOrMany<A> = A | ReadonlyArray<A>
-
-const shapedLike = <A>(input: unknown, list: ReadonlyArray<A>): OneOrMany<A> =>
-  Array.isArray(input) ? list : Arr.unsafeGet(list, 0)
 
 const outside = "Outbox.enqueue needs a transaction: call it in sql.withTransaction or in an inbox handler"
 const outlived =
@@ -43,8 +42,8 @@ export function enqueue<A, I, R>(
 ): Effect.Effect<Envelope<A>, EnqueueError, Outbox | R>
 export function enqueue<A, I, R>(
   schema: Schema.Schema<A, I, R>,
-  input: OneOrMany<Message<A>>
-): Effect.Effect<OneOrMany<Envelope<A>>, EnqueueError, Outbox | R> {
+  input: Message<A> | ReadonlyArray<Message<A>>
+): Effect.Effect<unknown, EnqueueError, Outbox | R> {
   return Effect.gen(function* () {
     const outbox = yield* Outbox
     const write = writerIn(yield* Effect.context<never>(), requireTransaction(outbox.table))
@@ -54,7 +53,7 @@ export function enqueue<A, I, R>(
     for (const chunk of chunks)
       if (!(yield* write(add, [chunk]))) return yield* new NoTransaction({ message: outlived })
     for (const wake of outbox.relays) wake()
-    return shapedLike(input, envelopes)
+    return Array.isArray(input) ? envelopes : envelopes[0]
   })
 }
 
@@ -116,9 +115,9 @@ export function enqueueWith<A, I, R>(
 export function enqueueWith<A, I, R>(
   execute: Execute,
   schema: Schema.Schema<A, I, R>,
-  input: OneOrMany<Message<A>>,
+  input: Message<A> | ReadonlyArray<Message<A>>,
   options: EnqueueOptions
-): Effect.Effect<OneOrMany<Envelope<A>>, EnqueueError, R> {
+): Effect.Effect<unknown, EnqueueError, R> {
   return Effect.gen(function* () {
     const settings = settingsOf(options)
     const { chunks, envelopes } = yield* prepare(schema, Arr.ensure(input), settings)
@@ -133,6 +132,6 @@ export function enqueueWith<A, I, R>(
     for (const statement of statements) {
       yield* Effect.tryPromise({ try: () => execute(statement), catch: toEnqueueError })
     }
-    return shapedLike(input, envelopes)
+    return Array.isArray(input) ? envelopes : envelopes[0]
   })
 }

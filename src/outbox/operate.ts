@@ -45,24 +45,21 @@ export interface Page {
   readonly after?: string | undefined
 }
 
-type ParkedRow = Readonly<Record<"cursor" | "head" | "payload" | "refusals" | "error" | "millis", string>>
-
 /** Lists the parked messages of the Layer's source, oldest first. */
 export const listParked = (page: Page = {}): Effect.Effect<ReadonlyArray<Parked>, SqlError, Outbox> =>
   Effect.gen(function* () {
     const { lane, sql, table } = yield* Outbox
-    const rows = yield* sql.unsafe<ParkedRow>(
-      `SELECT seq::text AS cursor, head::text, payload, refusals::text, last_error AS error,
-         (extract(epoch FROM enqueued_at) * 1000)::text AS millis
+    const rows = yield* sql.unsafe(
+      `SELECT seq::text AS cursor, head::text, payload, refusals::text, last_error, (extract(epoch FROM enqueued_at) * 1000)::text
        FROM ${table.name} WHERE lane = ${lane} AND due_at = 'infinity' AND seq > $1 ORDER BY seq LIMIT $2`,
       [page.after ?? "0", toCount("limit", page.limit ?? 100)]
-    ).withoutTransform
-    return rows.map((row) => ({
-      ...toEncoded(row.head, row.payload),
-      attempts: Number(row.refusals),
-      error: row.error,
-      enqueuedAt: new Date(Number(row.millis)),
-      cursor: row.cursor
+    ).values
+    return rows.map(([cursor, head, payload, refusals, error, millis]) => ({
+      ...toEncoded(String(head), String(payload)),
+      attempts: Number(refusals),
+      error: error as string,
+      enqueuedAt: new Date(Number(millis)),
+      cursor: String(cursor)
     }))
   })
 
@@ -74,9 +71,8 @@ const isList = (chosen: unknown): boolean =>
 
 const changeParked = (change: (table: string) => string, chosen: Chosen): Effect.Effect<number, SqlError, Outbox> =>
   Effect.gen(function* () {
-    const all = chosen === "all"
-    if (!all && !isList(chosen)) throw new TypeError(`Give an array of parked messages or of their ids, or "all"`)
-    const named = all ? [] : chosen
+    const named = chosen === "all" ? [] : chosen
+    if (!isList(named)) throw new TypeError(`Give an array of parked messages or of their ids, or "all"`)
     const cursors = named.flatMap((each) => (isString(each) ? [] : each.cursor))
     const { lane, relays, sql, table } = yield* Outbox
     const rows = yield* sql.unsafe(
@@ -86,7 +82,7 @@ const changeParked = (change: (table: string) => string, chosen: Chosen): Effect
            AND ($1 OR head ->> 'id' = ANY ($2::text[]) OR seq = ANY ($3::bigint[])) RETURNING 1
        )
        SELECT count(*)::text FROM changed`,
-      [all, named.filter(isString), cursors]
+      [chosen === "all", named.filter(isString), cursors]
     ).values
     for (const wake of relays) wake()
     return Number(rows[0]?.[0])

@@ -6,13 +6,11 @@ import * as Layer from "effect/Layer"
 import { watchTransactions } from "../compat/postgres.js"
 import { toCount } from "../core/options.js"
 import { checkText } from "../core/text.js"
-import { migrate, script } from "../sql/migrate.js"
-import { requirePrivileges } from "../sql/privileges.js"
+import { migrate, type Migrations, type Need, requirePrivileges, script } from "../sql/migrate.js"
 import { literal, queryOn } from "../sql/query.js"
 import type { Table } from "../sql/Table.js"
-import type { Encoding } from "./encode.js"
-import { migrations, relayNeeds } from "./migrations.js"
 import { type Lane, tableOf } from "./table.js"
+import { version1, version2 } from "./versions.js"
 
 /** Where and how messages are enqueued. */
 export interface EnqueueOptions {
@@ -34,7 +32,9 @@ export interface Options extends EnqueueOptions {
 }
 
 /** `EnqueueOptions`, checked. */
-export interface Settings extends Encoding {
+export interface Settings {
+  readonly source: string | undefined
+  readonly maxPayloadBytes: number
   readonly table: Table
 }
 
@@ -51,6 +51,37 @@ export const settingsOf = (options: EnqueueOptions | undefined): Settings => {
     maxPayloadBytes: toCount("maxPayloadBytes", options.maxPayloadBytes ?? 1_000_000)
   }
 }
+
+/** What a relay must be allowed to do, beyond what enqueueing needs. */
+const relayNeeds = ({ name, sibling }: Table): ReadonlyArray<Need> => [
+  ["TABLE", name, "DELETE"],
+  ["TABLE", sibling("claims"), "SELECT", "INSERT", "UPDATE", "DELETE"]
+]
+
+/** Every version of the outbox's tables. */
+const migrations = (table: Table): Migrations => ({
+  table,
+  telltale: "refusals",
+  steps: [
+    {
+      sql: version1(table).trimStart(),
+      isDone: `EXISTS (SELECT FROM pg_trigger WHERE tgrelid = to_regclass('${table.name}') AND tgname = 'order_at_commit')`
+    },
+    {
+      sql: version2(table).trimStart(),
+      // By the function's text, which shows it if version 1's SQL has been run over this.
+      isDone: `EXISTS (SELECT FROM pg_proc WHERE oid = to_regprocedure('${table.sibling("order")}()') AND prosrc LIKE '%NEW.lane%')`
+    }
+  ],
+  needs: ({ name, sibling }) => [
+    ["TABLE", name, "SELECT", "INSERT", "UPDATE"],
+    ["TABLE", sibling("sources"), "SELECT", "INSERT"],
+    // Postgres reads a list as any one of them, and reading a sequence needs only one.
+    ["SEQUENCE", sibling("asleep"), "USAGE, SELECT", "UPDATE"],
+    ["FUNCTION", `${sibling("add")}(text, integer)`, "EXECUTE"],
+    ["FUNCTION", `${sibling("lane_of")}(text, name)`, "EXECUTE"]
+  ]
+})
 
 /** What this module's functions share. */
 export interface Service extends Settings, Lane {

@@ -48,14 +48,13 @@ const crossedRollback =
 /** Lends a connection that is in a transaction, or about to begin one. */
 export const lend = (connection: Connection, veto?: Veto): LentConnection => {
   const lock = new SavepointLock()
-  const closedSavepoints = new WeakSet<Savepoint>()
   let state: "open" | "ended" | "finished" = "open"
   /** Why the transaction must not commit. */
   let spoiled: string | undefined
   let savepointFailedToOpen = false
 
   const isClosed = (savepoint: Savepoint | undefined): boolean =>
-    savepoint !== undefined && (closedSavepoints.has(savepoint) || isClosed(savepoint.parent))
+    savepoint !== undefined && (savepoint.isClosed || isClosed(savepoint.parent))
 
   const endTurn = (turn: Turn): Effect.Effect<void> => Effect.sync(() => lock.end(turn))
 
@@ -79,13 +78,10 @@ export const lend = (connection: Connection, veto?: Veto): LentConnection => {
   const openSavepoint = <A>(text: string, statement: Statement<A>): Statement<A> => {
     const pipe = (...steps: ReadonlyArray<(effect: Statement) => Statement>): Statement =>
       Effect.flatMap(currentSavepoint, (parent) => {
-        const savepoint: Savepoint = { parent, state: "unopened" }
+        const savepoint: Savepoint = { parent, state: "unopened", isClosed: false }
         const opening = Effect.map(statement, () => lock.open(savepoint))
         const whole = steps.reduce<Statement>((effect, step) => step(effect), send(text, opening))
-        const close = Effect.sync(() => {
-          closedSavepoints.add(savepoint)
-          lock.close(savepoint)
-        })
+        const close = Effect.sync(() => lock.close(savepoint))
         return Effect.ensuring(Effect.locally(unbatched(whole), currentSavepoint, savepoint), close)
       })
     return Object.assign(send(text, statement), { pipe })

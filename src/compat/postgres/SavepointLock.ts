@@ -5,6 +5,7 @@ export interface Savepoint {
   readonly parent: Savepoint | undefined
   /** `overtaken`: a statement from outside it has run since it opened, and its rollback would undo that too. */
   state: "unopened" | "opened" | "overtaken"
+  isClosed: boolean
 }
 
 /** One statement's use of the connection. */
@@ -57,6 +58,7 @@ export class SavepointLock {
 
   /** Stops one savepoint from holding up other statements, or all of them once the transaction is over. */
   close(savepoint: Savepoint | "all"): void {
+    if (savepoint !== "all") savepoint.isClosed = true
     this.#open = this.#open.filter((each) => savepoint !== "all" && each !== savepoint)
     this.#advance()
   }

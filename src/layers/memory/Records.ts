@@ -17,35 +17,28 @@ const sizeOf = (record: MemoryRecord): number => overheadBytes + 2 * (record.key
 
 /** The records of the memory Layer, which free themselves once expired and know their size. */
 export class Records {
-  readonly #byKey = new Map<string, MemoryRecord>()
+  /** Read it freely, but change it only through the methods, which keep `bytes`. */
+  readonly byKey = new Map<string, MemoryRecord>()
   /** Processed records by the second in which they expire, so that freeing them never scans the rest. */
   readonly #expiring = new Map<number, Array<MemoryRecord>>()
   #sweptBucket = 0
   #scannedAt = -Infinity
   bytes = 0
 
-  get count(): number {
-    return this.#byKey.size
-  }
-
   live(key: string, now: number): MemoryRecord | undefined {
-    const record = this.#byKey.get(key)
+    const record = this.byKey.get(key)
     if (record === undefined || record.expiresAt > now) return record
     this.delete(record)
     return undefined
   }
 
-  all(): IterableIterator<MemoryRecord> {
-    return this.#byKey.values()
-  }
-
   add(record: MemoryRecord): void {
-    this.#byKey.set(record.key, record)
+    this.byKey.set(record.key, record)
     this.bytes += sizeOf(record)
   }
 
   delete(record: MemoryRecord): void {
-    this.#byKey.delete(record.key)
+    this.byKey.delete(record.key)
     this.bytes -= sizeOf(record)
     // Its expiry bucket may hold on to it for a long time yet.
     record.outcome = undefined
@@ -72,9 +65,9 @@ export class Records {
 
   /** Also finds lapsed claims, and what expired within this second. It reads every record, so a large store waits between scans. */
   scan(now: number): void {
-    if (Math.abs(now - this.#scannedAt) < this.count / 1000) return
+    if (Math.abs(now - this.#scannedAt) < this.byKey.size / 1000) return
     this.#scannedAt = now
-    for (const record of this.all()) if (record.expiresAt <= now) this.delete(record)
+    for (const record of this.byKey.values()) if (record.expiresAt <= now) this.delete(record)
   }
 
   #free(second: number, now: number): void {

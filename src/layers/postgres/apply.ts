@@ -1,8 +1,6 @@
 import type { Row } from "../../compat/postgres.js"
 import { type Claim, maxReplyBytes, type Operation, Reply } from "../../core/Backend.js"
 
-type Cell = string | number | null
-
 // The owner of a claim that only reads. No real owner has this name.
 const reader = "?"
 
@@ -17,8 +15,8 @@ export const readOf = (key: string): Claim => ({
 })
 
 /** The arguments of the `apply` function, a column for each field. */
-export const columnsOf = (operations: ReadonlyArray<Operation>): Array<Array<Cell>> => {
-  const columns: Array<Array<Cell>> = [[], [], [], [], [], []]
+export const columnsOf = (operations: ReadonlyArray<Operation>): Array<Array<string | number | null>> => {
+  const columns: ReturnType<typeof columnsOf> = [[], [], [], [], [], []]
   const [kinds, keys, owners, fingerprints, bodies, lifetimes] = columns
   // One statement cannot write a row twice, so a key's later operations only read.
   const seen = new Set<string>()
@@ -46,35 +44,28 @@ export const withinReplyLimit = (lines: string): string => `SELECT CASE
 export const toReplies = (operations: ReadonlyArray<Operation>, rows: ReadonlyArray<Row>): Array<Reply> => {
   const replies = operations.map((): Reply => Reply.accepted)
   for (const row of rows) {
-    const line = row[0]!
-    const stateAt = line.indexOf("|") + 1
-    const fingerprintAt = line.indexOf("|", stateAt + 2) + 1
-    const restAt = line.indexOf("|", fingerprintAt) + 1
-    const index = Number(line.slice(0, stateAt - 1)) - 1
-    const operation = operations[index]!
-    const isOwn = line.slice(stateAt + 2, fingerprintAt - 1) === operation.owner
-    const fingerprint = line.slice(fingerprintAt, restAt - 1) || undefined
-    replies[index] = toReply(operation, line[stateAt]!, isOwn, fingerprint, line.slice(restAt))
+    const index = parseInt(row[0]!) - 1
+    replies[index] = toReply(operations[index]!, row[0]!)
   }
   return replies
 }
 
-const toReply = (
-  operation: Operation,
-  state: string,
-  isOwn: boolean,
-  fingerprint: string | undefined,
-  rest: string
-): Reply => {
+const toReply = (operation: Operation, line: string): Reply => {
+  const stateAt = line.indexOf("|") + 1
+  const fingerprintAt = line.indexOf("|", stateAt + 2) + 1
+  const restAt = line.indexOf("|", fingerprintAt) + 1
+  const state = line[stateAt]
+  const isOwn = line.slice(stateAt + 2, fingerprintAt - 1) === operation.owner
+  const fingerprint = line.slice(fingerprintAt, restAt - 1) || undefined
   if (state === ">") return Reply.postponed
   // The owner's own claim is a row that the operation should have changed. If it did not, the row was locked.
   const isOwnClaim = state === "c" && isOwn
   if (operation._tag === "Release") return isOwnClaim ? Reply.locked : Reply.accepted
   if (state === "-") return Reply.locked
   if (operation._tag === "Confirm") return isOwnClaim ? Reply.locked : isOwn ? Reply.accepted : Reply.taken
-  if (state === "p") return { _tag: "Processed", fingerprint, outcome: rest }
+  if (state === "p") return { _tag: "Processed", fingerprint, outcome: line.slice(restAt) }
   if (state !== "c") return Reply.unreadable
-  const [age, expiresIn] = rest.split("|").map(Number) as [number, number]
+  const [age, expiresIn] = line.slice(restAt).split("|").map(Number) as [number, number]
   if (!isOwn) return { _tag: "Held", fingerprint, age, expiresIn }
   return expiresIn >= operation.ttl ? Reply.accepted : Reply.locked
 }

@@ -1,13 +1,12 @@
 import type { SqlError } from "@effect/sql/SqlError"
 import * as Arr from "effect/Array"
 import * as Effect from "effect/Effect"
-import type { Row, Rows } from "../../compat/postgres.js"
+import { type Row, type Rows, withSqlState } from "../../compat/postgres.js"
 import { type Backend, maxReplyBytes, type Operation, Reply, type StoredRecord } from "../../core/Backend.js"
 import { failed } from "../../core/failure.js"
 import { arrayLiteral, type Query } from "../../sql/query.js"
 import type { Table } from "../../sql/Table.js"
 import { columnsOf, toReplies, withinReplyLimit } from "./apply.js"
-import { isBadOperation, isContention, isSerializationFailure } from "./errors.js"
 import { isLive, lockOf } from "./schema.js"
 
 type Execute = (operations: ReadonlyArray<Operation>) => Effect.Effect<ReadonlyArray<Reply>, SqlError>
@@ -16,6 +15,13 @@ type Execute = (operations: ReadonlyArray<Operation>) => Effect.Effect<ReadonlyA
 export const batchesUnderWay = 2
 
 const pageSize = 500
+
+/** A lock timeout, deadlock or serialization failure: nothing was written, and a moment later it can be. */
+export const isContention = (error: SqlError): boolean => withSqlState(error, "55P03", "40P01", "40001") !== undefined
+/** Bad data, a constraint or a size limit: the fault of one operation, not of the server. */
+const isBadOperation = (error: SqlError): boolean => withSqlState(error, "22", "23", "54") !== undefined
+/** It happens only above READ COMMITTED. */
+const isSerializationFailure = (error: SqlError): boolean => withSqlState(error, "40001") !== undefined
 
 const tooLarge = "too large"
 const unlessTooLarge = (call: string): string =>

@@ -27,8 +27,7 @@ export const ownPool = (
     const own = yield* connect(shared.config, timeout)
     const identity = "SELECT concat_ws(' ', current_database(), current_user, to_regclass($1)::oid)"
     const [ours, theirs] = yield* Effect.forEach([own, queryOn(shared)], (query) => query(identity, [table.name]))
-    const isSame = ours?.[0]?.[0] === theirs?.[0]?.[0]
-    return isSame ? own : yield* Effect.fail("they lead to another table or role")
+    return ours?.[0]?.[0] === theirs?.[0]?.[0] ? own : yield* Effect.fail("they lead to another table or role")
   }).pipe(
     // A pool given to `PgClient.layerFromPool` can have hooks or a password function that its settings do not show.
     Effect.catchAll((cause) =>

@@ -7,12 +7,13 @@ import type { Reserved, Session } from "../../core/Transactions.js"
 import { arrayLiteral } from "../../sql/query.js"
 import type { Table } from "../../sql/Table.js"
 import { toReplies, withinReplyLimit } from "./apply.js"
-import { isContention } from "./errors.js"
+import { isContention } from "./backend.js"
 import { beginWith, lockedKeys } from "./lockedKeys.js"
 
 const savepoint = "idempotency_handler"
 // Each try after the second follows a search for locked keys, and fails only if more were locked since.
 const maxTries = 4
+const aborted: Effect.Effect<void, unknown> = Effect.fail("an SQL error in the handler aborted the transaction")
 
 // `Inbox.batch` replays final errors (their outcome starts with "!") but no results, so results are cut short.
 // A key whose error does not fit in the reply counts as in flight.
@@ -52,7 +53,7 @@ export const makeReserve = (sql: SqlClient, table: Table): Effect.Effect<Reserve
     return statements
   }
 
-  const begin = (connection: Connection, ...[claims, isUndoable, onProgress]: Parameters<Reserved["begin"]>) => {
+  const begin = (connection: Connection, claims: ReadonlyArray<Claim>, isUndoable: boolean, onProgress: () => void) => {
     const { giveBack, run } = connection
     const { end, isIn, provide } = connection.lend(vetoEndings)
     const rollback = Effect.suspend(() => {
@@ -71,10 +72,7 @@ export const makeReserve = (sql: SqlClient, table: Table): Effect.Effect<Reserve
       if (undoWrites) steps = Effect.zipRight(run(`ROLLBACK TO SAVEPOINT ${savepoint}`), steps)
       return Effect.matchCauseEffect(steps, {
         onFailure: (cause) => Effect.zipRight(rollback, Effect.failCause(cause)),
-        onSuccess: (didCommit): Effect.Effect<void, unknown> =>
-          didCommit
-            ? giveBack
-            : Effect.zipRight(giveBack, Effect.fail("an SQL error in the handler aborted the transaction"))
+        onSuccess: (didCommit) => (didCommit ? giveBack : Effect.zipRight(giveBack, aborted))
       })
     }
 
@@ -106,8 +104,5 @@ export const makeReserve = (sql: SqlClient, table: Table): Effect.Effect<Reserve
     return Effect.tapError(attempt(claims, 1), () => rollback)
   }
 
-  return Effect.map(reserve(sql), (connection): Reserved => ({
-    begin: (...args) => begin(connection, ...args),
-    giveBack: connection.giveBack
-  }))
+  return Effect.map(reserve(sql), (each) => ({ begin: (...args) => begin(each, ...args), giveBack: each.giveBack }))
 }

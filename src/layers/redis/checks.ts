@@ -4,8 +4,6 @@ import { describe } from "../../core/failure.js"
 import { attempt, type Client } from "./backend.js"
 import { denied } from "./scripts.js"
 
-const acceptRisk = "pass allowEviction: true"
-
 const isRefusal = (error: unknown): boolean => error instanceof Error && error.name === "ReplyError"
 
 /** Fails unless the server is known to keep its keys. It asks INFO, because hosted servers often deny CONFIG. */
@@ -16,8 +14,8 @@ export const refuseEviction = (node: Redis): Effect.Effect<void, unknown> =>
     if (policy === "noeviction" || /^maxmemory:0\s/m.test(info)) return
     yield* Effect.fail(
       policy === undefined
-        ? `Redis's INFO does not give its eviction policy, or is denied, so it is unknown whether it may evict keys and let handlers run twice. Check with your provider that it never evicts, and then ${acceptRisk}`
-        : `Redis has a memory limit and maxmemory-policy ${policy}, so it may evict keys and let handlers run twice. Set the policy to noeviction, or ${acceptRisk}`
+        ? `Redis's INFO does not give its eviction policy, or is denied, so it is unknown whether it may evict keys and let handlers run twice. Check with your provider that it never evicts, and then pass allowEviction: true`
+        : `Redis has a memory limit and maxmemory-policy ${policy}, so it may evict keys and let handlers run twice. Set the policy to noeviction, or pass allowEviction: true`
     )
   })
 
@@ -31,13 +29,12 @@ export const hasOtherShards = (node: Redis): Effect.Effect<boolean> =>
 export const checkPrivileges = (client: Client): Effect.Effect<void, string> =>
   attempt(() => client.eval(denied.source, 1, "idempotency:start") as Promise<Array<string>>).pipe(
     Effect.zipLeft(attempt(() => client.evalsha(denied.sha, 1, "idempotency:start"))),
+    Effect.mapError(describe),
     Effect.matchEffect({
       // Any other error, such as that of a cluster which is failing over, will pass.
       onFailure: (error) =>
-        /^(NOPERM|ERR unknown command)/.test(describe(error))
-          ? Effect.fail(
-              `The Redis user needs EVAL and EVALSHA on keys that start with "idempotency:" (${describe(error)})`
-            )
+        /^(NOPERM|ERR unknown command)/.test(error)
+          ? Effect.fail(`The Redis user needs EVAL and EVALSHA on keys that start with "idempotency:" (${error})`)
           : Effect.void,
       onSuccess: (commands) => {
         const grant = `ACL SETUSER <user> +${commands.join(" +").toLowerCase()}`

@@ -8,16 +8,14 @@ import { dropWhenSilent } from "../silence.js"
 import { type Client, isCluster } from "./backend.js"
 
 const owned = <C extends Client>(make: () => C, timeout: number): Effect.Effect<C, never, Scope.Scope> =>
-  Effect.acquireRelease(
+  Effect.gen(function* () {
     // Callers get these errors as StorageError; unheard, ioredis would print each one.
-    Effect.sync(() => make().on("error", () => {}) as C),
-    (client) => Effect.sync(() => client.disconnect())
-  ).pipe(
+    const client = make().on("error", () => {}) as Client
+    yield* Effect.addFinalizer(() => Effect.sync(() => client.disconnect()))
     // What ioredis's socketTimeout does, without its timer for every command.
-    Effect.tap((client: Client) =>
-      dropWhenSilent(() => awaitedSockets(isCluster(client) ? client.nodes() : [client]), timeout)
-    )
-  )
+    yield* dropWhenSilent(() => awaitedSockets(isCluster(client) ? client.nodes() : [client]), timeout)
+    return client as C
+  })
 
 /** A connection of the Layer's own. It is replaced when it goes silent, or when its server becomes a replica. */
 export const open = (

@@ -61,16 +61,12 @@ const sinceOf = (record: string): number => Number(record.slice(4, ownerAt - 1))
 
 /** Reads the record that was in a claim's way. */
 export const toReply = (reply: unknown): Reply => {
-  if (typeof reply === "string") {
-    const parsed = parse(reply)
-    return parsed === undefined
-      ? Reply.unreadable
-      : { _tag: "Processed", fingerprint: parsed.fingerprint, outcome: parsed.body }
-  }
-  if (!Array.isArray(reply)) return failed(reply)
-  const [record, left, now] = reply as unknown as TimedRecord
-  const parsed = parse(record)
+  const isProcessed = typeof reply === "string"
+  if (!isProcessed && !Array.isArray(reply)) return failed(reply)
+  const parsed = parse(isProcessed ? reply : reply[0])
   if (parsed === undefined) return Reply.unreadable
+  if (isProcessed) return { _tag: "Processed", fingerprint: parsed.fingerprint, outcome: parsed.body }
+  const [record, left, now] = reply as unknown as TimedRecord
   const expiresIn = left < 0 ? Infinity : Number(left)
   return { _tag: "Held", fingerprint: parsed.fingerprint, age: Number(now) - sinceOf(record), expiresIn }
 }

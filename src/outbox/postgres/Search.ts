@@ -45,16 +45,13 @@ export class Search {
   #undecided: Array<Settled> | undefined
   readonly #passed = new Set<string>()
   readonly #skip = new Set<string>()
-  readonly #toFollow = new Map<string, string>()
-  readonly #toShelve = new Map<string, string>()
+  /** The keys that are known to have a next message, each with the `seq` of its last. */
+  readonly toFollow: Map<string, string> = new Map()
+  /** Stuck keys whose rows every scan has to step over, each with the first such row. */
+  readonly toShelve: Map<string, string> = new Map()
 
   constructor(batchSize: number) {
     this.#batchSize = batchSize
-  }
-
-  /** Whether some key is known to have a next message. */
-  get following(): boolean {
-    return this.#toFollow.size > 0
   }
 
   /**
@@ -64,8 +61,8 @@ export class Search {
   next(now: number): Target {
     this.#undecided ??= []
     const frontier = this.#frontier
-    if (this.#followsSinceScan++ < (followsPerScan * this.#toFollow.size) / this.#batchSize) {
-      const keys = take(this.#toFollow, Math.max(1, Math.floor(this.#batchSize / this.#depth)))
+    if (this.#followsSinceScan++ < (followsPerScan * this.toFollow.size) / this.#batchSize) {
+      const keys = take(this.toFollow, Math.max(1, Math.floor(this.#batchSize / this.#depth)))
       return { _tag: "Keys", keys, frontier }
     }
     this.#followsSinceScan = 0
@@ -77,14 +74,14 @@ export class Search {
       this.#starting = true
       this.#skip.clear()
     }
-    return { _tag: "Scan", after: this.#after, skip: [...this.#skip, ...this.#toFollow.keys()], frontier }
+    return { _tag: "Scan", after: this.#after, skip: [...this.#skip, ...this.toFollow.keys()], frontier }
   }
 
   /** Takes note of the claim for the last target. */
   record(claimed: Claimed, now: number): void {
     for (const [key, seq] of claimed.stuck) {
       if (this.#skip.size < maxStuckKeys) this.#skip.add(key)
-      if (this.#toShelve.size < maxStuckKeys && !this.#toShelve.has(key)) this.#toShelve.set(key, seq)
+      if (this.toShelve.size < maxStuckKeys && !this.toShelve.has(key)) this.toShelve.set(key, seq)
     }
     // A key leaves this set when our own batch of it settles, so the keys of other relays' batches would pile up.
     if (this.#passed.size > maxPassedBatches * this.#batchSize) this.#passed.clear()
@@ -125,27 +122,13 @@ export class Search {
     const frontier = Number(target.frontier)
     for (const [key, seq] of advanced) {
       const lags = this.#passed.delete(key) || wasCutShort || Number(seq) <= frontier
-      if (lags && this.#toFollow.size < 4 * this.#batchSize) this.#toFollow.set(key, seq)
+      if (lags && this.toFollow.size < 4 * this.#batchSize) this.toFollow.set(key, seq)
     }
-  }
-
-  /** Whether some stuck key has rows that every scan has to step over. */
-  get hasStuck(): boolean {
-    return this.#toShelve.size > 0
-  }
-
-  /** The stuck keys to shelve next. */
-  takeStuck(): KeyPlaces {
-    return take(this.#toShelve, 100)
-  }
-
-  /** Remembers how far shelving got. */
-  shelved(keys: KeyPlaces): void {
-    for (const [key, seq] of keys) this.#toShelve.set(key, seq)
   }
 }
 
-const take = (keys: Map<string, string>, count: number): KeyPlaces => {
+/** Removes the first few keys, and gives them. */
+export const take = (keys: Map<string, string>, count: number): KeyPlaces => {
   const taken = Array.from(Iterable.take(keys, count))
   for (const [key] of taken) keys.delete(key)
   return taken

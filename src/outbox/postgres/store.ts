@@ -10,10 +10,9 @@ import type { RelaySettings } from "../relay/options.js"
 import type { Service } from "../service.js"
 import type { Batch, Store } from "../Store.js"
 import { inRelay } from "../table.js"
-import { batchBytes, type Claimed, claimSql, type KeyPlaces, type Target } from "./claim.js"
-import { readSql, toRows } from "./read.js"
-import { Search } from "./Search.js"
-import { renewSql, settleSql, shelveSql, strandedSql } from "./statements.js"
+import { batchBytes, type Claimed, claimSql, type Target } from "./claim.js"
+import { Search, take } from "./Search.js"
+import { readSql, renewSql, settleSql, shelveSql, strandedSql, toRows } from "./statements.js"
 import { watch } from "./watch.js"
 
 // The rest of the pool is the application's.
@@ -21,6 +20,7 @@ const maxConnections = 3
 const shortestTimeout = 5000
 // As many as a default pool can hold, so that one call gets past all of its read-only connections.
 const readOnlyRetries = 10
+const keysPerShelving = 100
 
 // An outbox swings between empty and huge, so its statistics are always wrong. Each query has one index that fits.
 const planning = ["enable_seqscan = off", "enable_bitmapscan = off", "jit = off", "max_parallel_workers_per_gather = 0"]
@@ -53,21 +53,24 @@ export const makeStore = (outbox: Service, settings: RelaySettings): Store => {
     settle: (results) =>
       Effect.map(run(...settleSql(table, token, results)), () => {
         search.settled({ target, claimed, results })
-        return search.following
+        return search.toFollow.size > 0
       })
   })
 
   const claim: Store["claim"] = Effect.gen(function* () {
     // Shelving waits until there is nothing to publish.
-    if (isDrained && search.hasStuck) search.shelved((yield* run(shelveSql(table, search.takeStuck()))) as KeyPlaces)
+    if (isDrained && search.toShelve.size > 0) {
+      const unfinished = yield* run(shelveSql(table, take(search.toShelve, keysPerShelving)))
+      for (const [key, seq] of unfinished) search.toShelve.set(key!, seq!)
+    }
     const token = randomUUID()
     const target = search.next(yield* Clock.currentTimeMillis)
     const [row] = yield* run(...claimSql(outbox, settings, token, target))
     const claimed = JSON.parse(String(row?.[0])) as Claimed
     search.record(claimed, yield* Clock.currentTimeMillis)
-    isDrained = claimed.atEnd && !search.following
+    isDrained = claimed.atEnd && search.toFollow.size === 0
     const batch = claimed.count > 0 ? toBatch(token, target, claimed) : undefined
-    return { batch, hasMore: !isDrained || search.hasStuck }
+    return { batch, hasMore: !isDrained || search.toShelve.size > 0 }
   })
 
   return {

@@ -30,13 +30,11 @@ export type RelaySettings = Readonly<Record<Exclude<keyof RelayOptions, "listen"
 /** Checks the options, or throws an error that names the bad one. */
 export const relaySettingsOf = (options: RelayOptions): RelaySettings => {
   const minBackoff = toMillis("minBackoff", options.minBackoff ?? "500 millis")
-  const maxBackoff =
-    options.maxBackoff === undefined ? Math.max(minBackoff, 60_000) : toMillis("maxBackoff", options.maxBackoff)
   return {
     batchSize: toCount("batchSize", options.batchSize ?? 2500),
     maxAttempts: toCount("maxAttempts", options.maxAttempts ?? 10),
     minBackoff,
-    maxBackoff,
+    maxBackoff: toMillis("maxBackoff", options.maxBackoff ?? `${Math.max(minBackoff, 60_000)} millis`),
     publishTimeout: toMillis("publishTimeout", options.publishTimeout ?? "30 seconds"),
     claimTtl: toMillis("claimTtl", options.claimTtl ?? "10 seconds"),
     pollInterval: toMillis("pollInterval", options.pollInterval ?? "500 millis"),

@@ -3,18 +3,21 @@ import * as Fiber from "effect/Fiber"
 import * as FiberSet from "effect/FiberSet"
 import * as Schedule from "effect/Schedule"
 import type * as Scope from "effect/Scope"
+import { backoff } from "../../core/backoff.js"
 import { Publisher } from "../Publisher.js"
 import type { Batch, Results, Store } from "../Store.js"
 import type { RelaySettings } from "./options.js"
 import { publishBatch } from "./publish.js"
 import { reportBacklog, reportResults, reportStranded, warn } from "./report.js"
-import { makeSleeper } from "./sleeper.js"
 
 // Room in flight is counted in sixteenths of a full batch, so a few small batches that hang do not use it up.
 const fullBatch = 16
 const roomInFlight = 4 * fullBatch
 const errorPause = 1000
 const settleRetries = Schedule.intersect(Schedule.exponential("50 millis"), Schedule.recurs(6))
+const shortestSleep = 10
+// Only a relay this idle asks other processes to wake it, so a busy outbox does not pay for that.
+const longSleep = 40
 
 /** Repeats a step in the background while `going`, whatever goes wrong in it. */
 const keepDoing = (what: string, step: Effect.Effect<unknown, unknown>, going = () => true) =>
@@ -30,6 +33,32 @@ const keepDoing = (what: string, step: Effect.Effect<unknown, unknown>, going = 
 /** Runs an Effect to its end on a fiber that shutdown does not reach, and where timeouts still work. */
 const detached = (effect: Effect.Effect<unknown>): Effect.Effect<unknown> =>
   Effect.flatMap(Effect.forkDaemon(Effect.interruptible(effect)), Fiber.await)
+
+/**
+ * How a relay waits for work. Each `sleep` lasts up to twice as long as the last, and `pollInterval` at most. After
+ * `busy` the next one is short again, and `wake` also ends this sleep or the next.
+ */
+const makeSleeper = (store: Store, pollInterval: number) =>
+  Effect.gen(function* () {
+    const woken = yield* Effect.makeLatch()
+    let idleSleeps = 0
+    let currentSleep = 0
+    const busy = (): void => void (idleSleeps = 0)
+    const wake = (): void => {
+      busy()
+      woken.unsafeOpen()
+    }
+    // A short sleep is left alone, or a busy outbox would be searched once for every enqueue.
+    const askForWakeUp = yield* store.watch(() => (currentSleep > shortestSleep ? wake() : busy()))
+    const sleep = Effect.gen(function* () {
+      currentSleep = backoff({ min: shortestSleep, max: pollInterval }, idleSleeps++)
+      if (currentSleep >= longSleep) yield* askForWakeUp
+      yield* Effect.timeoutOption(woken.await, currentSleep)
+      currentSleep = 0
+      yield* woken.close
+    })
+    return { sleep, busy, wake }
+  })
 
 /** Claims batches from a store, publishes them and settles them, until the Scope closes. */
 export const startRelay = (
@@ -75,10 +104,8 @@ export const startRelay = (
     const step = Effect.gen(function* () {
       // Only this loop takes room, so what is free now is still free after the claim.
       yield* room.withPermits(fullBatch)(Effect.void)
-      if (outagePause > 0) {
-        yield* Effect.sleep(outagePause)
-        outagePause = 0
-      }
+      if (outagePause > 0) yield* Effect.sleep(outagePause)
+      outagePause = 0
       if (!isOpen) return
       const { batch, hasMore } = yield* store.claim
       if (batch !== undefined) {

@@ -3,7 +3,35 @@ import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
 import * as Metric from "effect/Metric"
 import type { Results, Store } from "../Store.js"
-import { metrics } from "./metrics.js"
+
+/** A relay's metrics. */
+export interface Metrics {
+  /** Messages that are neither confirmed nor parked. */
+  readonly backlogSize: Metric.Metric.Gauge<number>
+  /** Seconds that the oldest of them has waited. Alert on this one. */
+  readonly backlogAge: Metric.Metric.Gauge<number>
+  /** Parked messages. */
+  readonly parked: Metric.Metric.Gauge<number>
+  /** Other sources that have messages in the table, and no relay. Alert on this one too. */
+  readonly strandedSources: Metric.Metric.Gauge<number>
+  /** Messages that the broker confirmed. */
+  readonly published: Metric.Metric.Counter<number>
+  /** Attempts that ended as `Unsendable` or `Unavailable`. */
+  readonly failed: Metric.Metric.Counter<number>
+}
+
+const gauge = (name: string, description: string) => Metric.gauge(name, { description })
+const counter = (name: string, description: string) => Metric.counter(name, { description, incremental: true })
+
+/** What relays report. With two outboxes in one process, tell them apart with `Effect.tagMetrics`. */
+export const metrics: Metrics = {
+  backlogSize: gauge("idempotency_outbox_backlog_size", "Messages neither confirmed nor parked"),
+  backlogAge: gauge("idempotency_outbox_backlog_age_seconds", "The wait of the oldest such message"),
+  parked: gauge("idempotency_outbox_parked", "Messages that wait for a redrive"),
+  strandedSources: gauge("idempotency_outbox_stranded_sources", "Sources that have messages and no relay"),
+  published: counter("idempotency_outbox_published_total", "Confirmed messages"),
+  failed: counter("idempotency_outbox_failed_total", "Failed attempts to publish")
+}
 
 // Also long enough for a service that starts beside this one to have started its own relay.
 const shortestInterval = 5000
