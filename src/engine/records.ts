@@ -11,16 +11,27 @@ import type { Engine } from "./Engine.js"
 import { Line } from "./Line.js"
 import { type Reader, SharedReads } from "./SharedReads.js"
 
-type Answered<A> = { readonly _tag: "Answered"; readonly value: A }
-type Question = Pending<Answered<unknown>> & { readonly start: () => void }
+type Answered = { readonly _tag: "Answered"; readonly value: unknown }
+type Work<A> = () => Effect.Effect<A, unknown>
+
+class Question extends Pending<Answered> {
+  readonly work: Effect.Effect<Answered, unknown>
+  isSent = false
+
+  constructor(askedAt: number, work: Work<unknown>) {
+    super(askedAt)
+    this.work = Effect.map(Effect.suspend(work), (value) => ({ _tag: "Answered", value }))
+  }
+}
 
 // An entry holds its parsed result, and a store inside this process gives all its records in one page.
 const entriesAtOnce = 64
+const retryAfter = Duration.seconds(1)
 
 /** Storage's `inspect`, `list` and `forget`. They run a few at a time, so that a burst cannot crowd out the claims. */
 export const makeRecords = ({ backend, background, batcher, deadlines, leases }: Engine): Records => {
   const inspections = new SharedReads<StoredRecord | undefined, StorageError>((record) => record)
-  const line = new Line<Answered<unknown>, Question>(deadlines)
+  const line = new Line<Answered, Question>(deadlines)
   let free = batcher.concurrency
   let isSending = false
 
@@ -28,33 +39,22 @@ export const makeRecords = ({ backend, background, batcher, deadlines, leases }:
     // A store in this process answers at once, which would recurse as deep as the line is long.
     if (isSending) return
     isSending = true
-    for (; free > 0 && !line.isEmpty; free--) line.take(background.now())!.start()
+    for (; free > 0 && !line.isEmpty; free--) {
+      const question = line.take(background.now())!
+      question.isSent = true
+      deadlines.run(question.work, question)
+    }
     isSending = false
   }
 
   /** Joins the line at once. Run the result uninterruptibly. */
-  const ask = <A>(
-    reader: Reader,
-    operation: StorageError["operation"],
-    key: string,
-    work: () => Effect.Effect<A, unknown>
-  ) => {
-    let isSent = false
-    const start = (): void => {
-      isSent = true
-      deadlines.run(
-        Effect.map(Effect.suspend(work), (value) => ({ _tag: "Answered", value }) as const),
-        question
-      )
-    }
-    const question: Question = (reader.pending = Object.assign(new Pending<Answered<unknown>>(background.now()), {
-      start
-    }))
+  const ask = <A>(reader: Reader, operation: StorageError["operation"], key: string, work: Work<A>) => {
+    const question = (reader.pending = new Question(background.now(), work))
     const answered = Effect.unsafeMakeLatch()
     question.listen((answer) => {
       if (answer._tag === "Answered") line.heard(background.now())
       answered.unsafeOpen()
-      if (!isSent) return
+      if (!question.isSent) return
       // Whatever has become of the caller, the question's place is free again.
       free++
       send()
@@ -65,9 +65,7 @@ export const makeRecords = ({ backend, background, batcher, deadlines, leases }:
       Effect.onInterrupt(() => Effect.sync(() => deadlines.withdraw(question))),
       Effect.flatMap((): Effect.Effect<A, StorageError> => {
         const answer = question.answer!
-        return answer._tag === "Answered"
-          ? Effect.succeed(answer.value as A)
-          : storageError(operation, key, answer.cause)
+        return answer._tag === "Failed" ? storageError(operation, key, answer.cause) : Effect.succeed(answer.value as A)
       })
     )
   }
@@ -93,8 +91,7 @@ export const makeRecords = ({ backend, background, batcher, deadlines, leases }:
       const answer = yield* Effect.uninterruptibleMask((restore) =>
         ask({ restore }, "forget", key, () => backend.forget(key, force === true))
       )
-      if (answer === "inFlight")
-        return yield* new InFlight({ key, retryAfter: Duration.seconds(1), operation: "forget" })
+      if (answer === "inFlight") return yield* new InFlight({ key, retryAfter, operation: "forget" })
       if (force === true) local?.stop("taken")
       return answer === "forgotten"
     })
