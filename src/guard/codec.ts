@@ -3,6 +3,7 @@ import * as Chunk from "effect/Chunk"
 import * as Either from "effect/Either"
 import * as Option from "effect/Option"
 import * as ParseResult from "effect/ParseResult"
+import * as Predicate from "effect/Predicate"
 import * as Schema from "effect/Schema"
 import { isIdempotencyError } from "../core/Errors.js"
 import { notJson } from "../core/json.js"
@@ -65,11 +66,11 @@ export const finalError = (codec: Codec | undefined, cause: Cause.Cause<unknown>
   return Chunk.every(errors, (error) => isFinal(codec, error)) ? Chunk.head(errors) : Option.none()
 }
 
-// However loose the Schema, an inner guard's error is never final: it is about another key, and can pass, as when a
-// deploy is rolled back. Nor is an error final that makes the Schema throw.
+// However loose the Schema, an inner guard's error is never final, nor is the HTTP tier's `Problem`: it is about another
+// key, and can pass, as when a deploy is rolled back. Nor is an error final that makes the Schema throw.
 const isFinal = (codec: Codec, error: unknown): boolean => {
   try {
-    return !isIdempotencyError(error) && codec.is(error)
+    return !isIdempotencyError(error) && !Predicate.isTagged(error, "IdempotencyProblem") && codec.is(error)
   } catch {
     return false
   }
