@@ -108,27 +108,29 @@ const claim = (exchange: Exchange, settings: Settings, identity: Identity | unde
 const firstRun = (attempt: Attempt): AppEffect<StoredResponse> =>
   Effect.withFiberRuntime((fiber) => {
     const { finish = Exit.succeed, respond = Exit.failCause, run } = attempt.exchange
-    const innerGuardFailed = (cause?: Cause.Cause<unknown>): boolean =>
-      hasInnerFailure(fiber.getFiberRef(currentCall), cause)
     const onSuccess = (response: PlainResponse): AppEffect<StoredResponse> =>
       andThen(finish(response), (final) => {
         attempt.answer = Exit.succeed(final)
-        return releases(attempt, final, innerGuardFailed()) ? release : keep(attempt, final)
+        const innerGuardFailed = final.status >= 400 && hasInnerFailure(fiber.getFiberRef(currentCall))
+        return innerGuardFailed || releases(attempt, final) ? release : keep(attempt, final)
       })
-    const onFailure = (cause: Cause.Cause<unknown>): AppEffect<never> =>
-      Effect.flatMap(Effect.exit(respond(cause)), (response) => {
-        attempt.answer = Exit.failCause(cause)
-        if (Exit.isFailure(response) || releases(attempt, response.value, innerGuardFailed(cause))) return release
+    const onFailure = (cause: Cause.Cause<unknown>): AppEffect<never> => {
+      attempt.answer = Exit.failCause(cause)
+      // An application can give an inner guard's error a response of its own, with any status.
+      if ([...Cause.failures(cause)].some(isIdempotencyError)) return release
+      return Effect.flatMap(Effect.exit(respond(cause)), (response) => {
+        if (Exit.isFailure(response) || releases(attempt, response.value)) return release
         // It is stored as a final error, which undoes the writes of the guard's transaction.
         return Effect.flatMap(onSuccess(response.value), Exit.fail)
       })
+    }
     return Effect.matchCauseEffect(run(), { onSuccess, onFailure })
   })
 
-/** Whether a response frees the key: by its status, or as another guard's error, which may pass. Notes a redirect. */
-const releases = (attempt: Attempt, response: PlainResponse, innerGuardFailed: boolean): boolean => {
+/** Whether a response frees the key: by its status, or as another guard's refusal, which may pass. Notes a redirect. */
+const releases = (attempt: Attempt, response: PlainResponse): boolean => {
   const { status } = response
-  if (!attempt.settings.releaseOn(status)) return status >= 400 && (innerGuardFailed || isProblem(response))
+  if (!attempt.settings.releaseOn(status)) return status >= 400 && isProblem(response)
   if (status >= 300 && status < 400) attempt.redirect = toStored(attempt, response, {})
   return true
 }

@@ -1,9 +1,11 @@
-import { HttpServerRespondable, HttpServerResponse } from "@effect/platform"
+import { HttpServerRequest, HttpServerRespondable, HttpServerResponse } from "@effect/platform"
 import { Effect, flow, Schema } from "effect"
-import { claim, withIdempotency } from "effect-idempotency"
+import { claim, KeyReused, withIdempotency } from "effect-idempotency"
+import * as CommandTier from "effect-idempotency/command"
 import * as HttpTier from "effect-idempotency/http"
+import * as MemoryStorage from "effect-idempotency/memory"
 import { describe, expect, it } from "vitest"
-import { created, Declined, setups, start } from "./harness.js"
+import { created, Declined, inMemory, setups, start } from "./harness.js"
 
 const original = { name: "charge", key: "order-1", fingerprint: 1, success: Schema.Number }
 const charge = (changes = {}) => withIdempotency(Effect.succeed(7), { ...original, ...changes })
@@ -57,4 +59,34 @@ describe.each(setups)("$name", (setup) => {
     expect((await app.send()).reason).toBe("response-unavailable")
     expect(await app.send()).toMatchObject({ status: 201, replayed: false })
   })
+})
+
+describe.each(inMemory)("$name", (setup) => {
+  it("gives outer middleware the response of an application's error, also after an inner guard's failure", async () => {
+    const outer = Effect.catchAll(() => HttpServerResponse.text("unexpected", { status: 500 }))
+    const app = await start(setup, () => asOwnError(charge(faults.InvalidKey)), { outer })
+    expect([(await app.send()).status, (await app.send()).status, app.runs()]).toEqual([402, 402, 2])
+  })
+})
+
+it("does not store a guard's error, whatever status the application gives it", async () => {
+  const accepted = { [HttpServerRespondable.symbol]: () => HttpServerResponse.empty({ status: 202 }) }
+  const error = Object.assign(new KeyReused({ key: "order-1" }), accepted)
+  const app = await start({ form: "router" }, (run) => (run === 1 ? error : created(run)))
+  expect([(await app.send()).status, (await app.send()).status]).toEqual([202, 201])
+})
+
+it("does not store a Problem as the final error of a guard around a command, however loose its Schema", async () => {
+  const options = { name: "pay", principal: null, key: HttpTier.requiredRequestKey }
+  const pay = CommandTier.withIdempotency(() => Effect.void, options)
+  const checkout = (headers) =>
+    withIdempotency(pay(1), { name: "checkout", key: "order-1", failure: Schema.Struct({ _tag: Schema.String }) }).pipe(
+      Effect.provideService(
+        HttpServerRequest.HttpServerRequest,
+        HttpServerRequest.fromWeb(new Request("http://127.0.0.1/", { headers }))
+      ),
+      Effect.match({ onFailure: (error) => error._tag, onSuccess: () => "paid" })
+    )
+  const both = Effect.all([checkout({}), checkout({ "idempotency-key": "k" })])
+  expect(await Effect.runPromise(Effect.provide(both, MemoryStorage.layer()))).toEqual(["IdempotencyProblem", "paid"])
 })

@@ -22,6 +22,12 @@ class User extends Context.Tag("User")<User, string>() {}
 class Auth extends HttpApiMiddleware.Tag<Auth>()("Auth", { provides: User, failure: HttpApiError.Unauthorized }) {}
 type Needs<L extends Layer.Layer.Any> = Layer.Layer.Context<L>
 
+// An application can add options of its own.
+interface ShopOptions extends HttpTier.GuardOptions<never, User> {
+  readonly region: string
+}
+expectTypeOf<ShopOptions["name"]>().toEqualTypeOf<string | null>()
+
 // The router: a wrong order leaves the user unprovided.
 const routes = HttpRouter.post(HttpRouter.empty, "/", HttpServerResponse.empty())
 const guard = HttpTier.withIdempotency({ name: "shop", principal: User })
