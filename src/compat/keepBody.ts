@@ -15,7 +15,8 @@ const kept = Symbol.for("effect-idempotency/body")
 
 interface Kept {
   readonly bytes: Buffer
-  multipart: HttpServerRequest["multipart"] | undefined
+  readonly base: HttpServerRequest
+  multipart?: HttpServerRequest["multipart"]
 }
 
 type Rereadable = HttpServerRequest & { [kept]: Kept }
@@ -34,21 +35,18 @@ const read = <A>(request: Rereadable, convert: (bytes: Buffer) => A): Effect.Eff
 export const partsOf = (body: Buffer, contentType: string | undefined): HttpServerRequest["multipartStream"] => {
   const boundary = parseMediaType(contentType)?.params.get("boundary") ?? ""
   const parser = Multipart.makeChannel<never>({ "content-type": `multipart/form-data; boundary="${boundary}"` })
-  return Effect.try(() => upToClosing(body, boundary)).pipe(
-    Effect.mapError(({ error }) => new Multipart.MultipartError({ reason: "Parse", cause: error })),
-    Stream.flatMap((bytes) =>
-      bytes.length === 0 ? Stream.empty : Stream.pipeThroughChannel(Stream.succeed(bytes), parser)
-    )
+  const malformed = (cause: unknown): Multipart.MultipartError =>
+    new Multipart.MultipartError({ reason: "Parse", cause })
+  return Stream.flatMap(Effect.try({ try: () => upToClosing(body, boundary), catch: malformed }), (bytes) =>
+    bytes.length === 0 ? Stream.empty : Stream.pipeThroughChannel(Stream.succeed(bytes), parser)
   )
 }
-
-const nodeText = (bytes: Buffer): string => bytes.toString()
-const webText = (bytes: Buffer): string => new TextDecoder().decode(bytes)
 
 // The platform derives `json` and `urlParamsBody` from `text`.
 const readers: ThisType<Rereadable> & Partial<HttpServerRequest> = {
   get text() {
-    return read(this, this.source instanceof Readable ? nodeText : webText)
+    // The web's reader drops a byte order mark, and Node's does not.
+    return read(this, (bytes) => (this.source instanceof Readable ? bytes.toString() : new TextDecoder().decode(bytes)))
   },
   get arrayBuffer() {
     return read(this, (bytes) => new Uint8Array(bytes).buffer)
@@ -61,24 +59,15 @@ const readers: ThisType<Rereadable> & Partial<HttpServerRequest> = {
   },
   get multipart() {
     return (this[kept].multipart ??= Effect.runSync(Effect.cached(Multipart.toPersisted(this.multipartStream))))
+  },
+  modify(options) {
+    const copy = this[kept].base.modify.call(this, options)
+    keepBody(copy, this[kept].bytes)
+    return copy
   }
 }
 
 const subclasses = new WeakMap<object, object>()
-
-const subclassOf = (base: HttpServerRequest): object => {
-  const modify = function (this: Rereadable, options: Parameters<HttpServerRequest["modify"]>[0]): HttpServerRequest {
-    const copy = base.modify.call(this, options)
-    keepBody(copy, this[kept].bytes)
-    return copy
-  }
-  const subclass: object = Object.create(base, {
-    ...Object.getOwnPropertyDescriptors(readers),
-    modify: { value: modify }
-  })
-  subclasses.set(base, subclass)
-  return subclass
-}
 
 /**
  * Lets a request whose body has been read be read again, in every way and any number of times. It changes the request in
@@ -87,8 +76,9 @@ const subclassOf = (base: HttpServerRequest): object => {
 export const keepBody = (request: HttpServerRequest, bytes: Buffer): void => {
   if (kept in request) return
   const base: HttpServerRequest = Object.getPrototypeOf(request)
-  const rereadable: Rereadable = Object.setPrototypeOf(request, subclasses.get(base) ?? subclassOf(base))
-  rereadable[kept] = { bytes, multipart: undefined }
+  if (!subclasses.has(base)) subclasses.set(base, Object.create(base, Object.getOwnPropertyDescriptors(readers)))
+  const rereadable: Rereadable = Object.setPrototypeOf(request, subclasses.get(base)!)
+  rereadable[kept] = { bytes, base }
 }
 
 /**

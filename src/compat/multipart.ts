@@ -1,13 +1,9 @@
+import * as Either from "effect/Either"
 import { MIMEType } from "node:util"
 
 /** A `Content-Type`, if it is well formed. */
-export const parseMediaType = (header: string | undefined): MIMEType | undefined => {
-  try {
-    return new MIMEType(header ?? "")
-  } catch {
-    return undefined
-  }
-}
+export const parseMediaType = (header: string | undefined): MIMEType | undefined =>
+  Either.getOrUndefined(Either.try(() => new MIMEType(header ?? "")))
 
 /**
  * A multipart body up to its closing delimiter, and no bytes if it has no parts. It throws for a body without one, as

@@ -32,6 +32,14 @@ export interface Caller {
   readonly isAuthenticated: boolean
 }
 
+/** What tells a request from every other. The stored fingerprint is `prefix + fingerprint`. */
+export interface Identity {
+  readonly key: string
+  readonly prefix: string
+  readonly fingerprint: string
+  readonly isAuthenticated: boolean
+}
+
 /** An Effect whose errors and services are the application's. */
 export type AppEffect<A> = Effect.Effect<A, unknown, unknown>
 

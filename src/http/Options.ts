@@ -64,18 +64,17 @@ export interface Settings {
 
 /** Throws an error that names a bad option. */
 export const toSettings = (options: ServerOptions<unknown, TransactionChoice> & RequestOptions): Settings => {
-  const { claimTtl, grace, maxResultBytes, maxRun, principal, releaseOn = isTransient, transaction } = options
+  const { authenticatedOutside = false, maxBodyBytes = 10 << 20, name, principal, releaseOn = isTransient } = options
   if (principal !== null && typeof principal !== "function" && !Effect.isEffect(principal)) {
     throw new TypeError(
       "principal must name the authenticated caller, as a function of the request or an Effect, or be null if there is only one"
     )
   }
-  const { authenticatedOutside = false, name } = options
   if (name === extraRecords.name)
     throw new TypeError(`name cannot be "${name}", under which streamed bodies are stored`)
   if (typeof authenticatedOutside !== "boolean") throw new TypeError("authenticatedOutside must be true or false")
   if (typeof releaseOn !== "function") throw new TypeError("releaseOn must be a function of the status")
-  const { maxBodyBytes = 10 << 20, retention = "24 hours", wait = "0 millis" } = options
+  const { claimTtl, grace, maxResultBytes, maxRun, retention = "24 hours", transaction, wait = "0 millis" } = options
   const limits = { claimTtl, retention, wait, grace, maxRun, maxResultBytes }
   const policy = { ...limits, transaction, success: StoredResponse, failure: StoredResponse }
   checkPolicy(policy)

@@ -1,7 +1,6 @@
 // A replay skips any authentication inside the guard. So a retry must show the credentials that passed it the first time.
 import { hash } from "node:crypto"
 import type { Headers } from "./Exchange.js"
-import { type Refusal, refusal } from "./problems.js"
 import type { StoredCredentials } from "./storedResponse.js"
 
 const anyOf = (...patterns: Array<RegExp>): RegExp => new RegExp(patterns.map(({ source }) => source).join("|"))
@@ -22,8 +21,6 @@ const noCredential = anyOf(
 // AWS's load balancer, Cloudflare, Google Analytics and Datadog rewrite these while a page is open.
 const noCredentialCookie = /^(AWSALB(TG)?(CORS)?|AWSALBAPP-\d+|__cf_bm|_gat?(_[\w-]+)?|_dd_s)=/
 
-const cookiePrefix = "cookie:"
-
 /** The values of each credential: a header under its name, and a cookie under `cookie:<name>`. */
 const credentialsIn = (headers: Headers): Map<string, Array<string>> => {
   const found = new Map<string, Array<string>>()
@@ -34,7 +31,7 @@ const credentialsIn = (headers: Headers): Map<string, Array<string>> => {
   for (const pair of headers["cookie"]?.split(";") ?? []) {
     const cookie = pair.trim()
     if (cookie === "" || noCredentialCookie.test(cookie)) continue
-    const name = cookiePrefix + cookie.slice(0, Math.max(0, cookie.indexOf("=")))
+    const name = `cookie:${cookie.slice(0, Math.max(0, cookie.indexOf("=")))}`
     const values = found.get(name) ?? []
     values.push(cookie)
     found.set(name, values)
@@ -47,7 +44,7 @@ const digestOf = (key: string, names: ReadonlyArray<string>, found: Map<string, 
   hash("sha256", JSON.stringify([key, ...names.map((name) => found.get(name))]), "base64url")
 
 /** What a retry must show to get this request's response; nothing if it has no credentials. */
-export const storeCredentials = (headers: Headers, key: string): StoredCredentials | undefined => {
+export const storeCredentials = (headers: Headers, key: string): StoredCredentials => {
   const found = credentialsIn(headers)
   const names = [...found.keys()]
   return names.length === 0 ? undefined : { names, digest: digestOf(key, names, found) }
@@ -56,11 +53,6 @@ export const storeCredentials = (headers: Headers, key: string): StoredCredentia
 /** Whether a retry has every credential of the first request. It may have more. */
 export const hasCredentials = (headers: Headers, key: string, first?: StoredCredentials): boolean =>
   first === undefined || first.digest === digestOf(key, first.names, credentialsIn(headers))
-
-export const credentialsChanged: Refusal = refusal(
-  "credentials-changed",
-  "This key was first sent with other credentials: a cookie, Authorization, an API key or a token is missing or has changed. Retry with the same credentials. Under a new key the request would run again."
-)
 
 const anonymous = "anonymous "
 

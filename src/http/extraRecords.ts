@@ -5,7 +5,6 @@ import * as Exit from "effect/Exit"
 import * as Fiber from "effect/Fiber"
 import * as Mailbox from "effect/Mailbox"
 import * as Option from "effect/Option"
-import * as Schema from "effect/Schema"
 import type * as Scope from "effect/Scope"
 import * as Stream from "effect/Stream"
 import { hash, randomUUID } from "node:crypto"
@@ -15,8 +14,8 @@ import type { AnyPolicy } from "../guard/policy.js"
 import { guard } from "../Idempotency.js"
 import * as Storage from "../Storage.js"
 import { Bytes } from "./Bytes.js"
-import type { AppEffect, ByteStream } from "./Exchange.js"
-import { responseIn, StoredBody, storeBody, type StoredResponse } from "./storedResponse.js"
+import type { AppEffect, ByteStream, Identity } from "./Exchange.js"
+import { StoredBody, storeBody, StoredResponse, valueIn } from "./storedResponse.js"
 
 /** Every application keeps these records under one name. */
 export const extraRecords: Namespace = namespaceOf("http", "body")
@@ -32,26 +31,22 @@ const save = (id: string, given: AnyPolicy, content: AppEffect<unknown>): AppEff
   return guard(() => ({ namespace: extraRecords, policy, key: keyOf(id), fingerprint: undefined }), content)
 }
 
-/** The id of a redirect's record, from its request's stored key and fingerprint. */
-export const redirectId = (key: string, fingerprint: string): string =>
-  hash("sha256", JSON.stringify([key, fingerprint]), "base64url")
+// A client follows a redirect with its key, so the key's record will belong to the request at the new address. A retry
+// starts at the old address again, and would pass for a reuse of the key. So the redirect gets a record of its own.
+const idOf = ({ fingerprint, key }: Identity): string => hash("sha256", JSON.stringify([key, fingerprint]), "base64url")
 
 /** If this fails the client can still follow the redirect, so the failure is only logged. */
-export const saveRedirect = (id: string, redirect: StoredResponse, policy: AnyPolicy): AppEffect<unknown> =>
-  Effect.catchAll(save(id, policy, Effect.succeed(redirect)), (error) =>
+export const saveRedirect = (request: Identity, redirect: StoredResponse, policy: AnyPolicy): AppEffect<unknown> =>
+  Effect.catchAll(save(idOf(request), policy, Effect.succeed(redirect)), (error) =>
     Effect.logWarning("A redirect was not stored", error)
   )
 
-export const findRedirect = (id: string): Lookup<StoredResponse> => Effect.map(find(id), responseIn)
-
-const decodeBody = Schema.decodeUnknownOption(StoredBody)
+export const findRedirect = (request: Identity): Lookup<StoredResponse> =>
+  Effect.map(find(idOf(request)), (entry) => valueIn(StoredResponse, entry))
 
 /** A recorded body; or that it is still being recorded; or nothing, if it was not kept. */
 export const findBody = (id: string): Lookup<StoredBody | "inFlight"> =>
-  Effect.map(find(id), (entry) => {
-    if (entry?.state === "inFlight") return "inFlight"
-    return entry?.outcome?._tag === "Success" ? Option.getOrUndefined(decodeBody(entry.outcome.value)) : undefined
-  })
+  Effect.map(find(id), (entry) => (entry?.state === "inFlight" ? "inFlight" : valueIn(StoredBody, entry)))
 
 /**
  * A streamed body on its way to its record. The request's key is confirmed before the first byte leaves, so a stream
@@ -71,12 +66,7 @@ const notStored =
  * Claims the body's record, so that from the request's confirm onwards a retry can tell "not yet" from "never".
  * `declared` is the response's `Content-Length`, or infinite.
  */
-export const record = (
-  source: ByteStream,
-  declared: number,
-  maxBytes: number,
-  policy: AnyPolicy
-): AppEffect<Recording> =>
+export const record = (source: ByteStream, declared: number, limit: number, policy: AnyPolicy): AppEffect<Recording> =>
   Effect.gen(function* () {
     const id = randomUUID()
     const whole = yield* Deferred.make<StoredBody, void>()
@@ -107,7 +97,7 @@ export const record = (
       const taken = yield* Effect.makeLatch()
       // While the body is recorded, reading does not wait for the client, who may be gone. Then it keeps the client's pace.
       const pass = (chunk: Uint8Array): Effect.Effect<unknown> => {
-        if (bytes !== undefined && bytes.length + chunk.length > maxBytes) abandon()
+        if (bytes !== undefined && bytes.length + chunk.length > limit) abandon()
         if (bytes === undefined) return Effect.all([settled, taken.close, outgoing.offer(chunk), taken.await])
         bytes.add(chunk)
         if (bytes.length < declared) return outgoing.offer(chunk)

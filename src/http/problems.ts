@@ -32,11 +32,8 @@ export interface Refusal {
   readonly retryAfter?: number | undefined
 }
 
-export const refusal = (reason: Reason, detail: string, retryAfter?: number): Refusal => ({
-  reason,
-  detail,
-  retryAfter
-})
+export const refusal = (reason: Reason, detail: string): Refusal => ({ reason, detail })
+const retrySoon = (reason: Reason, detail: string): Refusal => ({ reason, detail, retryAfter: 1 })
 
 type ProblemBody = Readonly<{ type: string; title: string; status: number; detail: string }>
 
@@ -56,18 +53,18 @@ export const toResponse = (refused: Refusal): PlainResponse => {
 export const isProblem = ({ body, headers }: PlainResponse): boolean =>
   headers["content-type"] === problemJson && body instanceof Uint8Array && Buffer.from(body).includes(typePrefix)
 
-export const inFlight = (seconds: number): Refusal =>
-  refusal(
-    "in-flight",
-    "The first request with this key has not finished. Send this one again after Retry-After.",
-    seconds
-  )
+const notFinished = "The first request with this key has not finished. Send this one again after Retry-After."
+const keyReused =
+  "This key was first sent with another body, query, path or method. Send a new request under a new key. If none of those changed, the credentials may have."
+const otherCredentials =
+  "This key was first sent with other credentials: a cookie, Authorization, an API key or a token is missing or has changed. Retry with the same credentials. Under a new key the request would run again."
+
+export const credentialsChanged: Refusal = refusal("credentials-changed", otherCredentials)
+
+export const inFlight = (retryAfter: number): Refusal => ({ reason: "in-flight", detail: notFinished, retryAfter })
 
 export const unavailable = (why: string): Refusal =>
   refusal("response-unavailable", `${why} It will not run again under this key. Look the result up at its source.`)
-
-const keyReused =
-  "This key was first sent with another body, query, path or method. Send a new request under a new key. If none of those changed, the credentials may have."
 
 const refusalOf = (error: IdempotencyError): Refusal => {
   switch (error._tag) {
@@ -80,9 +77,9 @@ const refusalOf = (error: IdempotencyError): Refusal => {
         ? unavailable("This request was processed, but its response was too large to keep, or could not be encoded.")
         : unavailable("This request was seen before, but this server cannot read its record.")
     case "StorageError":
-      return refusal("storage-unavailable", "Storage did not answer. Retry with the same key.", 1)
+      return retrySoon("storage-unavailable", "Storage did not answer. Retry with the same key.")
     case "ClaimLost":
-      return refusal("claim-lost", "This request started, but was stopped or overtaken. Retry with the same key.", 1)
+      return retrySoon("claim-lost", "This request started, but was stopped or overtaken. Retry with the same key.")
     case "InvalidKey":
       return error.part === "key"
         ? refusal("invalid-key", `The key ${error.problem}.`)
@@ -94,7 +91,6 @@ const refusalOf = (error: IdempotencyError): Refusal => {
 export const explain = (error: IdempotencyError): Effect.Effect<Refusal> => {
   const refused = refusalOf(error)
   if (kinds[refused.reason].status < 500) return Effect.succeed(refused)
-  const advice =
-    error._tag === "InvalidKey" ? `The principal ${error.problem}. Authentication must run before the guard` : undefined
-  return Effect.as(Effect.logError(advice ?? error.message), refused)
+  if (error._tag !== "InvalidKey") return Effect.as(Effect.logError(error.message), refused)
+  return Effect.as(Effect.logError(`The principal ${error.problem}. Authentication must run before the guard`), refused)
 }

@@ -11,27 +11,26 @@ import { hasInnerFailure } from "../guard/innerFailures.js"
 import { limitsOf } from "../guard/policy.js"
 import { guard } from "../Idempotency.js"
 import * as Storage from "../Storage.js"
-import { acceptedPrefixes, credentialsChanged, hasCredentials, prefixOf, storeCredentials } from "./credentials.js"
-import type { AppEffect, Exchange, PlainResponse } from "./Exchange.js"
-import { findBody, findRedirect, record, type Recording, redirectId, saveRedirect } from "./extraRecords.js"
+import { acceptedPrefixes, hasCredentials, prefixOf, storeCredentials } from "./credentials.js"
+import type { AppEffect, Exchange, Identity, PlainResponse } from "./Exchange.js"
+import { findBody, findRedirect, record, type Recording, saveRedirect } from "./extraRecords.js"
 import { fingerprintOf } from "./fingerprint/fingerprint.js"
 import type { Settings } from "./Options.js"
-import { explain, inFlight, isProblem, type Refusal, toResponse, unavailable } from "./problems.js"
+import { credentialsChanged, explain, inFlight, isProblem, type Refusal, toResponse, unavailable } from "./problems.js"
 import { readBody } from "./readBody.js"
 import { keyHeader, parseKey } from "./rules.js"
-import { isStoredResponse, type KeptBody, responseIn, restore, store, storeBody } from "./storedResponse.js"
-import type { StoredResponse } from "./storedResponse.js"
+import {
+  isStoredResponse,
+  type KeptBody,
+  restore,
+  store,
+  storeBody,
+  StoredResponse,
+  valueIn
+} from "./storedResponse.js"
 
 /** It needs a Storage, and a Scope that stays open until a streamed body has been sent. */
 type Answer = AppEffect<PlainResponse>
-
-/** What tells a request from every other. The stored fingerprint is `prefix + fingerprint`. */
-interface Identity {
-  readonly key: string
-  readonly prefix: string
-  readonly fingerprint: string
-  readonly isAuthenticated: boolean
-}
 
 /**
  * The `Idempotency-Key` protocol: the answer to a request, or nothing if the application should run unguarded. The first
@@ -92,7 +91,11 @@ const claim = (exchange: Exchange, settings: Settings, identity: Identity | unde
       attempt.answer ?? (mayReplay(attempt, stored) ? replay(stored) : refuse(credentialsChanged))
     const onFailure = (cause: Cause.Cause<unknown>): Answer => {
       const error = Cause.isFailType(cause) ? cause.error : undefined
-      if (error === released) return afterRelease(attempt)
+      if (error === released) {
+        const { answer, redirect } = attempt
+        if (identity === undefined || redirect === undefined) return answer!
+        return Effect.zipRight(saveRedirect(identity, redirect, settings.policy), answer!)
+      }
       if (isStoredResponse(error)) return onStored(error)
       attempt.recording?.abandon()
       if (!isIdempotencyError(error)) return Exit.failCause(cause)
@@ -160,16 +163,9 @@ const keep = (attempt: Attempt, response: PlainResponse): AppEffect<StoredRespon
 }
 
 const toStored = ({ exchange, identity }: Attempt, response: PlainResponse, body: KeptBody): StoredResponse => {
-  if (identity === undefined || identity.isAuthenticated) return store(response, body)
-  return store(response, body, storeCredentials(exchange.request.headers, identity.key))
+  const needsCredentials = identity?.isAuthenticated === false
+  return store(response, body, needsCredentials ? storeCredentials(exchange.request.headers, identity.key) : undefined)
 }
-
-// A client follows a redirect with its key, so the key's record will belong to the request at the new address. A retry
-// starts at the old address again, and would pass for a reuse of the key. So the redirect gets a record of its own.
-const afterRelease = ({ answer, identity, redirect, settings }: Attempt): Answer =>
-  identity === undefined || redirect === undefined
-    ? answer!
-    : Effect.zipRight(saveRedirect(redirectId(identity.key, identity.fingerprint), redirect, settings.policy), answer!)
 
 /** The key's record has another fingerprint. It is still a retry if only `Authorization` differs, or if it was redirected. */
 const afterMismatch = (attempt: Attempt, identity: Identity, error: KeyReused): Answer =>
@@ -180,8 +176,8 @@ const afterMismatch = (attempt: Attempt, identity: Identity, error: KeyReused): 
       (each) => each !== identity.prefix && digestOf(each + identity.fingerprint) === entry?.fingerprint
     )
     if (prefix !== undefined) return claim(exchange, settings, { ...identity, prefix })
-    const redirect = yield* findRedirect(redirectId(identity.key, identity.fingerprint))
-    if (!mayReplay(attempt, redirect ?? responseIn(entry))) return refuse(credentialsChanged)
+    const redirect = yield* findRedirect(identity)
+    if (!mayReplay(attempt, redirect ?? valueIn(StoredResponse, entry))) return refuse(credentialsChanged)
     return redirect === undefined ? refuseFor(error) : replay(redirect)
   }).pipe(Effect.matchEffect({ onFailure: refuseFor, onSuccess: (answer) => answer }))
 
@@ -189,19 +185,18 @@ const mayReplay = ({ exchange, identity }: Attempt, stored: StoredResponse | und
   identity!.isAuthenticated || hasCredentials(exchange.request.headers, identity!.key, stored?.credentials)
 
 const replay = (stored: StoredResponse): Answer => {
-  if (stored.dropped) return notKept(stored, "could not be kept")
+  const notKept = (why: string): Answer =>
+    refuse(unavailable(`This request was processed and answered with ${stored.status}, but the body ${why}.`))
+  if (stored.dropped) return notKept("could not be kept")
   if (stored.streamed === undefined) return Exit.succeed(restore(stored, stored))
   return Effect.matchEffect(findBody(stored.streamed), {
     onFailure: refuseFor,
     onSuccess: (body) => {
-      if (body === undefined) return notKept(stored, "was a stream that broke off or was too long to keep")
+      if (body === undefined) return notKept("was a stream that broke off or was too long to keep")
       return body === "inFlight" ? refuse(inFlight(1)) : Exit.succeed(restore(stored, body))
     }
   })
 }
-
-const notKept = ({ status }: StoredResponse, why: string): Answer =>
-  refuse(unavailable(`This request was processed and answered with ${status}, but the body ${why}.`))
 
 const refuse = (refusal: Refusal): Answer => Exit.succeed(toResponse(refusal))
 

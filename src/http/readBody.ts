@@ -16,15 +16,15 @@ export const readBody = (request: PlainRequest, limit: number): Effect.Effect<Bu
   const declared = Number(request.headers["content-length"]) || 0
   if (declared > limit) return Exit.succeed(tooLarge(limit))
   const body = request.body() ?? Buffer.alloc(0)
-  if (body instanceof Readable) return fromNode(body, limit, declared)
   if (Buffer.isBuffer(body)) return Exit.succeed(body.length > limit ? tooLarge(limit) : body)
-  return Effect.promise(() => fromWeb(body, limit, declared).catch(() => incomplete))
+  const bytes = new Bytes(declared)
+  if (body instanceof Readable) return fromNode(body, bytes, limit)
+  return Effect.promise(() => fromWeb(body, bytes, limit).catch(() => incomplete))
 }
 
-const fromNode = (source: Readable, limit: number, declared: number): Effect.Effect<Buffer | Refusal> =>
+const fromNode = (source: Readable, bytes: Bytes, limit: number): Effect.Effect<Buffer | Refusal> =>
   Effect.async((resume) => {
     if (source.destroyed) return resume(Exit.succeed(incomplete))
-    const bytes = new Bytes(declared)
     const onData = (chunk: Buffer): void => {
       if (bytes.length + chunk.length <= limit) bytes.add(chunk)
       else finish(tooLarge(limit))
@@ -39,12 +39,7 @@ const fromNode = (source: Readable, limit: number, declared: number): Effect.Eff
     source.on("data", onData).on("end", onEnd).on("close", onClose)
   })
 
-const fromWeb = async (
-  source: ReadableStream<Uint8Array>,
-  limit: number,
-  declared: number
-): Promise<Buffer | Refusal> => {
-  const bytes = new Bytes(declared)
+const fromWeb = async (source: ReadableStream<Uint8Array>, bytes: Bytes, limit: number): Promise<Buffer | Refusal> => {
   // The stream may be one half of a cloned body, and cancelling that would wait for the other half.
   for await (const chunk of source.values({ preventCancel: true })) {
     if (bytes.length + chunk.length > limit) return tooLarge(limit)

@@ -11,24 +11,24 @@ export interface StoredBody {
   readonly base64?: string | undefined
 }
 
-/** Which credentials a request had, and one digest of their values. */
-export interface StoredCredentials {
-  readonly names: ReadonlyArray<string>
-  readonly digest: string
-}
-
-/** A response as it is stored. Later versions must read what this one wrote. */
-export interface StoredResponse extends StoredBody {
-  readonly status: number
-  readonly statusText?: string | undefined
-  readonly headers: Headers
+/** A stored response's body, or what became of it. */
+export interface KeptBody extends StoredBody {
   /** The id of the record that holds a streamed body, once it has ended. */
   readonly streamed?: string | undefined
   /** The body was not kept. */
   readonly dropped?: true | undefined
-  /** What a retry must show to get this response. */
-  readonly credentials?: StoredCredentials | undefined
 }
+
+/** A response as it is stored. Later versions must read what this one wrote. */
+export interface StoredResponse extends KeptBody {
+  readonly status: number
+  readonly statusText?: string | undefined
+  readonly headers: Headers
+  /** What a retry must show to get this response: the names of the request's credentials, and one digest of their values. */
+  readonly credentials?: { readonly names: ReadonlyArray<string>; readonly digest: string } | undefined
+}
+
+export type StoredCredentials = StoredResponse["credentials"]
 
 const bodyFields = { text: Schema.optional(Schema.String), base64: Schema.optional(Schema.String) }
 
@@ -46,26 +46,17 @@ export const StoredResponse: Schema.Schema<StoredResponse> = Schema.Struct({
 
 export const isStoredResponse: (value: unknown) => value is StoredResponse = Schema.is(StoredResponse)
 
-/** The response that a record holds, if it holds one. */
-export const responseIn = (entry: Entry | undefined): StoredResponse | undefined => {
+/** What a record holds, as a result or a final error, if it fits the Schema. */
+export const valueIn = <A>(schema: Schema.Schema<A>, entry: Entry | undefined): A | undefined => {
   const value = entry?.outcome !== undefined && "value" in entry.outcome ? entry.outcome.value : undefined
-  return isStoredResponse(value) ? value : undefined
+  return Schema.is(schema)(value) ? value : undefined
 }
 
-// Cookies, and what belongs to one connection (RFC 9110, 7.6.1). The length follows from the body.
-const notKept = new Set([
-  "set-cookie",
-  "connection",
-  "keep-alive",
-  "proxy-authenticate",
-  "proxy-authorization",
-  "proxy-connection",
-  "te",
-  "trailer",
-  "transfer-encoding",
-  "upgrade",
-  "content-length"
-])
+// These belong to one connection, or to a proxy on it (RFC 9110, 7.6.1).
+const hopByHop = ["connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"]
+const forProxies = ["proxy-authenticate", "proxy-authorization", "proxy-connection"]
+// Cookies are for the first caller alone, and the length follows from the body.
+const notKept = new Set([...hopByHop, ...forProxies, "set-cookie", "content-length"])
 
 // JSON spends six bytes on each of these, where base64 spends less than two.
 // oxlint-disable-next-line no-control-regex
@@ -76,9 +67,6 @@ export const storeBody = (bytes: Uint8Array): StoredBody => {
   const text = isUtf8(buffer) ? buffer.toString() : undefined
   return text === undefined || controls.test(text) ? { base64: buffer.toString("base64") } : { text }
 }
-
-/** A stored response's body, or what became of it. */
-export type KeptBody = Pick<StoredResponse, "text" | "base64" | "streamed" | "dropped">
 
 export const store = (response: PlainResponse, body: KeptBody, credentials?: StoredCredentials): StoredResponse => {
   const { status, statusText } = response

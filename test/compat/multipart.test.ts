@@ -31,6 +31,13 @@ it("the parser describes parts as it did when stored fingerprints were taken", a
   )
 })
 
+it("an upload whose last part has only headers gets a fingerprint", async () => {
+  const headersOnly = '--x\r\nContent-Disposition: form-data; name="b"; filename="f"\r\n\r\n--x--\r\n'
+  const upload = Buffer.from(part('name="a"', "1") + headersOnly)
+  const fingerprint = fingerprintOf({ method: "POST", url: "/", headers: { "content-type": type } }, upload)
+  expect(await Effect.runPromise(fingerprint)).toContain(" split:")
+})
+
 it("the platform's parser ends at a closing delimiter, and never sees a body without one", async () => {
   const count = await Effect.runPromise(Stream.runCount(partsOf(body, type)))
   expect(count, "src/compat/multipart.ts assumes that a body cut after its closing delimiter is whole").toBe(3)

@@ -6,8 +6,7 @@ import type { PlainRequest } from "../Exchange.js"
 import { canonicalForm } from "./form.js"
 import { canonicalJson, isJson } from "./json.js"
 import { digestParts } from "./multipart.js"
-import { runInSlices, type Sliced } from "./slices.js"
-import { decodeUtf8, digest } from "./Text.js"
+import { decodeUtf8, digest, runInSlices, type Sliced } from "./slices.js"
 
 const origin = /^https?:\/\/[^/?]*/i
 // `curl -d` calls anything a form.

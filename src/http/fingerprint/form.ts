@@ -1,5 +1,4 @@
-import { sortByName, type Sliced } from "./slices.js"
-import { eachPiece, pieceLength } from "./Text.js"
+import { eachPiece, pieceLength, type Sliced, sortByName } from "./slices.js"
 
 const maxFields = 100_000
 
@@ -36,9 +35,7 @@ export function* canonicalForm(text: string): Sliced<string | undefined> {
     unpaused = 0
     yield
   }
-  let written = ""
-  for (const field of yield* sortByName(fields)) written += written === "" ? field[1] : `&${field[1]}`
-  return written
+  return (yield* sortByName(fields)).map(([, written]) => written).join("&")
 }
 
 const shortPart = (text: string): Part | undefined => {

@@ -1,5 +1,4 @@
-import { sortByName, type Sliced } from "./slices.js"
-import { endsInHighSurrogate, pieceLength, type Text, TextWriter } from "./Text.js"
+import { endsInHighSurrogate, pieceLength, type Sliced, sortByName, type Text, TextWriter } from "./slices.js"
 
 const maxDepth = 500
 const maxValues = 1_000_000
@@ -7,12 +6,8 @@ const maxValues = 1_000_000
 const maxExponentLength = 15
 
 const numberToken = /(-?)(0|[1-9]\d*)(?:\.(\d+))?(?:[eE]([+-]?\d+))?/y
-const literals = ["true", "false", "null"]
 
-const code = (character: string): number => character.charCodeAt(0)
-const [quote, backslash, comma, colon, zero] = [code('"'), code("\\"), code(","), code(":"), code("0")]
-const [openArray, closeArray, openObject, closeObject] = [code("["), code("]"), code("{"), code("}")]
-const [firstLetter, letterU] = [code("a"), code("u")]
+const [quote, backslash] = ['"'.charCodeAt(0), "\\".charCodeAt(0)]
 
 export const isJson = (mediaType: string): boolean => mediaType.endsWith("/json") || mediaType.endsWith("+json")
 
@@ -25,7 +20,7 @@ export function* canonicalJson(text: string): Sliced<Text | undefined> {
   const reader = new Reader(text)
   try {
     const value = reader.shortValue() ?? (yield* reader.longValue(0))
-    return Number.isNaN(reader.peek()) ? value : undefined
+    return reader.peek() === undefined ? value : undefined
   } catch (error) {
     if (error instanceof SyntaxError) return undefined
     throw error
@@ -44,42 +39,41 @@ class Reader {
     this.#text = text
   }
 
-  /** The next character that is not white space; NaN at the end. */
-  peek(): number {
+  /** The next character that is not white space; none at the end. */
+  peek(): string | undefined {
     const text = this.#text
     let at = this.#at
     let next = text.charCodeAt(at)
     while (next === 0x20 || next === 0x0a || next === 0x0d || next === 0x09) next = text.charCodeAt(++at)
     this.#at = at
-    return next
+    return text[at]
   }
 
   /** The next value, unless it is one for `longValue`. */
   shortValue(): string | undefined {
     if (++this.#values > maxValues) throw new SyntaxError()
     const first = this.peek()
-    if (first === quote) return this.#shortString()
-    if (first === openArray || first === openObject) return undefined
-    return first < firstLetter ? this.#number() : this.#literal()
+    if (first === '"') return this.#shortString()
+    if (first === "[" || first === "{") return undefined
+    const literal = first === "t" ? "true" : first === "f" ? "false" : first === "n" ? "null" : undefined
+    if (literal === undefined || !this.#text.startsWith(literal, this.#at)) return this.#number()
+    this.#at += literal.length
+    return literal
   }
 
   /** An array, an object or a long string. */
   longValue(depth: number): Sliced<Text> {
     const first = this.peek()
-    if (first === quote) return this.#longString()
+    if (first === '"') return this.#longString()
     if (depth === maxDepth) throw new SyntaxError()
     this.#at++
-    return first === openArray ? this.#array(depth + 1) : this.#object(depth + 1)
+    return first === "[" ? this.#array(depth + 1) : this.#object(depth + 1)
   }
 
-  #take(expected: number): boolean {
+  #take(expected: string): boolean {
     if (this.peek() !== expected) return false
     this.#at++
     return true
-  }
-
-  #expect(expected: number): void {
-    if (!this.#take(expected)) throw new SyntaxError()
   }
 
   #shouldPause(): boolean {
@@ -89,30 +83,30 @@ class Reader {
   }
 
   *#array(depth: number): Sliced<Text> {
-    if (this.#take(closeArray)) return "[]"
+    if (this.#take("]")) return "[]"
     const items = new TextWriter()
     let before = "["
     do {
       items.add(before).add(this.shortValue() ?? (yield* this.longValue(depth)))
       before = ","
       if (this.#shouldPause()) yield
-    } while (this.#take(comma))
-    this.#expect(closeArray)
+    } while (this.#take(","))
+    if (!this.#take("]")) throw new SyntaxError()
     return items.add("]").text
   }
 
   // The sort is stable, so a repeated name keeps every value, in order.
   *#object(depth: number): Sliced<Text> {
-    if (this.#take(closeObject)) return "{}"
+    if (this.#take("}")) return "{}"
     const members: Array<readonly [name: string, value: Text]> = []
     do {
-      if (this.peek() !== quote) throw new SyntaxError()
+      if (this.peek() !== '"') throw new SyntaxError()
       const name = this.#shortString() ?? (yield* this.#longString())
-      this.#expect(colon)
+      if (!this.#take(":")) throw new SyntaxError()
       members.push([name, this.shortValue() ?? (yield* this.longValue(depth))])
       if (this.#shouldPause()) yield
-    } while (this.#take(comma))
-    this.#expect(closeObject)
+    } while (this.#take(","))
+    if (!this.#take("}")) throw new SyntaxError()
     const sorted = yield* sortByName(members)
     const written = new TextWriter()
     for (let index = 0; index < sorted.length; index++) {
@@ -133,7 +127,7 @@ class Reader {
       if (!(next >= 0x20)) throw new SyntaxError()
       if (next !== backslash) continue
       this.#escaped = true
-      end += text.charCodeAt(end + 1) === letterU ? 5 : 1
+      end += text[end + 1] === "u" ? 5 : 1
     }
     return end
   }
@@ -171,17 +165,10 @@ class Reader {
     const digits = match[2] + fraction
     let start = 0
     let end = digits.length
-    while (digits.charCodeAt(start) === zero) start++
+    while (digits[start] === "0") start++
     if (start === end) return "0"
-    while (digits.charCodeAt(end - 1) === zero) end--
+    while (digits[end - 1] === "0") end--
     const power = Number(exponent) - fraction.length + digits.length - end
     return match[1] + digits.slice(start, end) + (power === 0 ? "" : `e${power}`)
-  }
-
-  #literal(): string {
-    const literal = literals.find((word) => this.#text.startsWith(word, this.#at))
-    if (literal === undefined) throw new SyntaxError()
-    this.#at += literal.length
-    return literal
   }
 }

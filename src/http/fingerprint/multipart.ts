@@ -3,8 +3,7 @@ import { createHash } from "node:crypto"
 import { upToClosing } from "../../compat/multipart.js"
 import { replacement } from "./form.js"
 import { canonicalJson, isJson } from "./json.js"
-import { type Sliced, sortByName } from "./slices.js"
-import { digest, eachPiece, pieceBytes, TextWriter } from "./Text.js"
+import { digest, eachPiece, pieceBytes, type Sliced, sortByName, TextWriter } from "./slices.js"
 
 // Past this, parsing would cost far more than the bytes do.
 const maxParts = 1000

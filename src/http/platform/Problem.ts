@@ -44,10 +44,9 @@ export const orProblem = <A, E, R>(
       const { detail, reason, retryAfter } = yield* explain(error as IdempotencyError)
       const problem = new Problem({ reason, detail })
       // HttpApi encodes a declared error without headers.
+      const setHeader = HttpServerResponse.setHeader("retry-after", String(retryAfter))
       const addHeader: HttpApp.PreResponseHandler = (_, response) =>
-        response.status === problem.status
-          ? HttpServerResponse.setHeader(response, "retry-after", String(retryAfter))
-          : response
+        response.status === problem.status ? setHeader(response) : response
       if (retryAfter !== undefined) yield* HttpApp.appendPreResponseHandler(addHeader)
       return yield* problem
     })

@@ -66,10 +66,8 @@ export const withKey =
     Effect.suspend(() => {
       const given = { key, seen: false }
       const warning = Effect.logWarning("The key of withKey was not sent: no request used a client from withRetries")
-      return Effect.ensuring(
-        Effect.provideService(call, GivenKey, given),
-        Effect.suspend(() => (given.seen ? Effect.void : warning))
-      )
+      const warnIfUnseen = Effect.when(warning, () => !given.seen)
+      return Effect.ensuring(Effect.provideService(call, GivenKey, given), warnIfUnseen)
     })
 
 const setKey = (request: ClientRequest, key: string): Effect.Effect<ClientRequest, RequestError> => {
@@ -120,14 +118,12 @@ export const withRetries: WithRetries = dual(
         if (!methods.has(request.method)) return sendOnce(request)
         if (keyHeader in request.headers) return Effect.flatten(send(request))
         const key = unsettled.pop() ?? serializeItem(randomUUID())
-        return send(HttpClientRequest.setHeader(request, keyHeader, key)).pipe(
-          Effect.onExit((exit) => {
-            const response = exit._tag === "Success" ? responseOf(exit.value) : undefined
-            if (response === undefined || isTransient(response.status)) unsettled.push(key)
-            return Effect.void
-          }),
-          Effect.flatten
-        )
+        const sent = Effect.onExit(send(HttpClientRequest.setHeader(request, keyHeader, key)), (exit) => {
+          const response = exit._tag === "Success" ? responseOf(exit.value) : undefined
+          if (response === undefined || isTransient(response.status)) unsettled.push(key)
+          return Effect.void
+        })
+        return Effect.flatten(sent)
       }
       return Effect.flatMap(GivenKey, (given) => {
         if (given === undefined) return Effect.flatMap(prepared, dispatch)
@@ -172,9 +168,9 @@ const retryAfter = (response: ClientResponse | undefined, now: number): number =
 const readAhead = (response: ClientResponse): Effect.Effect<ClientResponse, RequestError> => {
   const { request, status } = response
   const length = Number(response.headers["content-length"])
-  if (!(length > 0 && length <= maxReadAhead) || [204, 205, 304].includes(status) || status > 599) {
-    return Effect.succeed(response)
-  }
+  // A web Response cannot be made with a body and one of these statuses.
+  const isRebuildable = ![204, 205, 304].includes(status) && status <= 599
+  if (!(isRebuildable && length > 0 && length <= maxReadAhead)) return Effect.succeed(response)
   return Effect.mapBoth(response.arrayBuffer, {
     onFailure: (cause) =>
       new RequestError({ request, reason: "Transport", description: "The response broke off", cause }),

@@ -52,21 +52,9 @@ export interface EndpointOptions {
 }
 
 /** An endpoint that can also fail with a `Problem`, and whose handler also needs `Needs`. */
-export type WithKey<Endpoint, Needs> =
-  Endpoint extends HttpApiEndpoint<
-    infer Name,
-    infer Method,
-    infer Path,
-    infer UrlParams,
-    infer Payload,
-    infer Headers,
-    infer Success,
-    infer Error,
-    infer R,
-    infer RE
-  >
-    ? HttpApiEndpoint<Name, Method, Path, UrlParams, Payload, Headers, Success, Error | Problem, R | Needs, RE>
-    : never
+export type WithKey<Endpoint, Needs> = Endpoint extends HttpApiEndpoint.Any
+  ? HttpApiEndpoint.AddContext<HttpApiEndpoint.AddError<Endpoint, Problem, never>, Needs>
+  : never
 
 /** A function for an endpoint's `pipe`. Make it the last: a later `OpenApi.Transform` would replace its own. */
 export type Declare<Needs> = <Endpoint extends HttpApiEndpoint.Any>(endpoint: Endpoint) => WithKey<Endpoint, Needs>
@@ -76,37 +64,25 @@ interface Operation {
   readonly responses: Record<string, { readonly content?: Record<string, unknown> }>
 }
 
-const header = (description: string, schema: object): object => ({ description, schema })
-
 const document = (operation: Operation, required: boolean, replays: boolean): Operation => {
   const responses = Object.entries(operation.responses).map(([code, response]) => {
     const status = Number(code)
+    const retryAfter = { description: "Seconds to wait before a retry with the same key", schema: { type: "integer" } }
+    const replayed = { description: "Set on a replay", schema: { type: "string", enum: ["true"] } }
     const headers = {
-      ...((status === 409 || status === 503) && {
-        "Retry-After": header("Seconds to wait before a retry with the same key", { type: "integer" })
-      }),
-      ...(replays &&
-        !isTransient(status) && {
-          "Idempotent-Replayed": header("Set on a replay", { type: "string", enum: ["true"] })
-        })
+      ...((status === 409 || status === 503) && { "Retry-After": retryAfter }),
+      ...(replays && !isTransient(status) && { "Idempotent-Replayed": replayed })
     }
     // The platform files errors that share a status under one media type.
     const shared = statuses.includes(status as never) ? Object.values(response.content ?? {})[0] : undefined
     const content = shared === undefined ? undefined : { content: { ...response.content, [problemJson]: shared } }
     return [code, { ...response, ...content, ...(Object.keys(headers).length > 0 && { headers }) }] as const
   })
-  const key = {
-    name: "Idempotency-Key",
-    in: "header",
-    required,
-    ...header("Unique to one logical request, and the same in each of its retries. Quoted or bare.", {
-      type: "string",
-      minLength: 1,
-      maxLength: maxKeyLength
-    })
-  }
   const others = operation.parameters.filter((each) => each.in !== "header" || each.name.toLowerCase() !== keyHeader)
-  return { ...operation, parameters: [...others, key], responses: Object.fromEntries(responses) }
+  const description = "Unique to one logical request, and the same in each of its retries. Quoted or bare."
+  const schema = { type: "string", minLength: 1, maxLength: maxKeyLength }
+  const parameters = [...others, { name: "Idempotency-Key", in: "header", required, description, schema }]
+  return { ...operation, parameters, responses: Object.fromEntries(responses) }
 }
 
 const declare =

@@ -1,20 +1,25 @@
-// The protocol's adapter for `@effect/platform`. The router's form and `HttpApi`'s are both this, with another `Route`.
+// The protocol's adapter for `@effect/platform`. `withIdempotency` and `guardHandlers` differ only in their `Route`.
 import type { SizeInput } from "@effect/platform/FileSystem"
+import type * as HttpApp from "@effect/platform/HttpApp"
 import { RouteContext } from "@effect/platform/HttpRouter"
+import { isServerError } from "@effect/platform/HttpServerError"
 import { HttpServerRequest, MaxBodySize } from "@effect/platform/HttpServerRequest"
-import type * as Cause from "effect/Cause"
+import * as Respondable from "@effect/platform/HttpServerRespondable"
+import * as Cause from "effect/Cause"
 import * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
+import { dual } from "effect/Function"
 import * as Option from "effect/Option"
+import type * as Scope from "effect/Scope"
 import { andThen } from "../../compat/andThen.js"
 import { bodyOf, keepBody } from "../../compat/keepBody.js"
-import { type App, InnerHandlers, withOuterHandlers, withoutSending } from "../../compat/preResponse.js"
+import { type App, InnerHandlers, isPlatformsOwn, withOuterHandlers, withoutSending } from "../../compat/preResponse.js"
 import { traceServices } from "../../compat/servicesRead.js"
 import { currentCall } from "../../guard/Call.js"
-import type { TransactionChoice } from "../../guard/Options.js"
+import type { Requirements, TransactionChoice } from "../../guard/Options.js"
 import type { AppEffect, Caller, Exchange } from "../Exchange.js"
-import type { ServerOptions, Settings } from "../Options.js"
+import { type RequestOptions, type ServerOptions, type Settings, toSettings } from "../Options.js"
 import { guardRequest } from "../protocol.js"
 import { fromPlain, type OwnResponse, toPlain, withPlainBody } from "./responses.js"
 
@@ -41,6 +46,7 @@ export const guardApp = (route: Route, settings: Settings): App =>
     const request = Context.unsafeGet(context, HttpServerRequest)
     // Outside every route, the guard may be a server's middleware. It cannot tell, so it acts as if it were.
     const isInRoute = Option.isSome(Context.getOption(context, RouteContext))
+    const app = isInRoute ? route.app : withoutSending(route.app, request, settings.releaseOn)
     // Pre-response handlers that the app adds are part of its response, so they run before it is stored.
     const handlers = new InnerHandlers()
     const maxBodySize = route.maxBodySize ?? Context.get(context, MaxBodySize)
@@ -50,10 +56,7 @@ export const guardApp = (route: Route, settings: Settings): App =>
       maxBodyBytes: Option.isSome(maxBodySize) ? Number(maxBodySize.value) : undefined,
       caller: () => callerOf(route.principal, context),
       keepBody: (body) => keepBody(request, body),
-      run: () => {
-        const app = isInRoute ? route.app : withoutSending(route.app, request, settings.releaseOn)
-        return andThen(handlers.collect(app), toPlain)
-      },
+      run: () => andThen(handlers.collect(app), toPlain),
       respond: (cause) => andThen(route.respond(cause), toPlain),
       finish: ({ original }: OwnResponse) =>
         andThen(handlers.apply(request, original), (response) => andThen(withPlainBody(response), toPlain))
@@ -74,3 +77,38 @@ const callerOf = (principal: Route["principal"], context: Context.Context<never>
 }
 
 const toCaller = (principal: unknown, isAuthenticated = false): Caller => ({ principal, isAuthenticated })
+
+/** The options of `withIdempotency`. */
+export interface Options<E = never, R = never, T extends TransactionChoice = never>
+  extends GuardOptions<E, R, T>, RequestOptions {}
+
+/** The two ways to guard an app: as middleware, or with the app first. */
+export interface Middleware {
+  <PE = never, PR = never, T extends TransactionChoice = never>(
+    options: Options<PE, PR, T>
+  ): <E, R>(app: HttpApp.Default<E, R>) => HttpApp.Default<E | PE, R | PR | Requirements<T> | Scope.Scope>
+  <E, R, PE = never, PR = never, T extends TransactionChoice = never>(
+    app: HttpApp.Default<E, R>,
+    options: Options<PE, PR, T>
+  ): HttpApp.Default<E | PE, R | PR | Requirements<T> | Scope.Scope>
+}
+
+// The platform's own errors, such as an unknown route, are never stored. Nor are errors that do not know their response.
+const hasResponse = (error: unknown): error is Respondable.Respondable =>
+  Respondable.isRespondable(error) && !isServerError(error) && !isPlatformsOwn(error)
+
+const respond = (cause: Cause.Cause<unknown>): App => {
+  const errors = [...Cause.failures(cause), ...Cause.defects(cause)]
+  return errors.length > 0 && errors.every(hasResponse) ? Respondable.toResponse(errors[0]!) : Effect.failCause(cause)
+}
+
+/**
+ * Middleware that runs a request once for each caller and `Idempotency-Key`, and replays its response to retries.
+ * Put authentication outside it, and whatever turns errors into responses inside it.
+ *
+ * @example
+ * routes.pipe(HttpRouter.use(HttpTier.withIdempotency({ name: "shop", principal: CurrentUser })), HttpRouter.use(authenticate))
+ */
+export const withIdempotency: Middleware = dual(2, (app: App, options: Options<unknown, unknown, TransactionChoice>) =>
+  guardApp({ app, respond, principal: options.principal }, toSettings(options))
+)

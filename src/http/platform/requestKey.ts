@@ -8,8 +8,8 @@ import { globalValue } from "effect/GlobalValue"
 import * as HashSet from "effect/HashSet"
 import * as Predicate from "effect/Predicate"
 import type { AmbientKey } from "../../tiers/Command.js"
-import { Problem } from "./Problem.js"
 import { keyHeader, parseKey } from "../rules.js"
+import { Problem } from "./Problem.js"
 
 interface Uses {
   running: number
@@ -49,11 +49,8 @@ const use: AmbientKey<never, HttpServerRequest>["use"] = (key, call) =>
     const uses = usesOf(request, key)
     if (uses.succeeded) return usedTwice(key)
     const overlaps = uses.running++ > 0
-    const ended = Effect.ensuring(
-      outlastHangUp(call),
-      Effect.sync(() => uses.running--)
-    )
-    return Effect.flatMap(Effect.exit(ended), (exit) => {
+    const leave = Effect.sync(() => uses.running--)
+    return Effect.flatMap(Effect.exit(Effect.ensuring(outlastHangUp(call), leave)), (exit) => {
       const clashed = Exit.isFailure(exit) && Predicate.isTagged(Cause.squash(exit.cause), "KeyReused")
       if (uses.succeeded || (clashed && (overlaps || uses.running > 0))) return usedTwice(key)
       uses.succeeded = Exit.isSuccess(exit)
@@ -64,9 +61,7 @@ const use: AmbientKey<never, HttpServerRequest>["use"] = (key, call) =>
 const fromHeader = (required: boolean): AmbientKey<Problem, HttpServerRequest> => ({
   read: Effect.flatMap(HttpServerRequest, (request) => {
     const key = parseKey(request.headers[keyHeader], required)
-    return typeof key === "object"
-      ? Effect.fail(new Problem({ reason: key.reason, detail: key.detail }))
-      : Effect.succeed(key)
+    return typeof key === "object" ? Effect.fail(new Problem(key)) : Effect.succeed(key)
   }),
   use
 })

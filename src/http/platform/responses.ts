@@ -3,7 +3,6 @@ import * as HttpServerResponse from "@effect/platform/HttpServerResponse"
 import * as Effect from "effect/Effect"
 import * as Exit from "effect/Exit"
 import { constVoid, identity } from "effect/Function"
-import * as Option from "effect/Option"
 import * as Predicate from "effect/Predicate"
 import type * as Scope from "effect/Scope"
 import * as Stream from "effect/Stream"
@@ -27,11 +26,8 @@ export const toPlain = (original: ServerResponse): Effect.Effect<OwnResponse> =>
 export const fromPlain = (response: PlainResponse & Partial<OwnResponse>): ServerResponse => {
   const { body, headers, original, status, statusText } = response
   // A response that the protocol made has bytes or no body. Of the application's own, it may replace only a stream.
-  if (original !== undefined) {
-    return original.body._tag === "Stream" && original.body.stream !== body
-      ? withStream(original, body as ByteStream)
-      : original
-  }
+  const hasNewStream = original?.body._tag === "Stream" && original.body.stream !== body
+  if (original !== undefined) return hasNewStream ? withStream(original, body as ByteStream) : original
   if (!(body instanceof Uint8Array)) return HttpServerResponse.empty({ status, statusText, headers })
   // `uint8Array` would make a type up.
   return "content-type" in headers
@@ -57,28 +53,22 @@ export const withPlainBody = (response: ServerResponse): Effect.Effect<ServerRes
 }
 
 // An empty type keeps the platform from making one up.
-const withStream = (
-  response: ServerResponse,
-  stream: ByteStream,
-  type = response.headers["content-type"]
-): ServerResponse => HttpServerResponse.setBody(response, HttpBody.stream(stream, type ?? ""))
+const withStream = (response: ServerResponse, stream: ByteStream): ServerResponse =>
+  HttpServerResponse.setBody(response, HttpBody.stream(stream, response.headers["content-type"] ?? ""))
 
 const withWebBody = (response: ServerResponse, { body, headers }: Response): ServerResponse => {
   if (body === null) return HttpServerResponse.setBody(response, HttpBody.empty)
   const given = response.body._tag === "FormData" ? undefined : response.headers["content-type"]
   const stream = Stream.fromReadableStream(() => body, identity)
-  return withStream(response, stream, given ?? headers.get("content-type") ?? undefined)
+  return HttpServerResponse.setBody(response, HttpBody.stream(stream, given ?? headers.get("content-type") ?? ""))
 }
 
 // Piped at once: a file that fails to open while nothing listens would end the process.
 const fromReadable = (source: Readable): Effect.Effect<ByteStream, never, Scope.Scope> => {
   const piped = pipeline(source, new PassThrough(), constVoid)
   const chunks: AsyncIterator<Uint8Array> = piped[Symbol.asyncIterator]()
-  const next = Effect.flatMap(Effect.tryPromise({ try: () => chunks.next(), catch: Option.some }), (result) =>
-    result.done ? Effect.fail(Option.none()) : Effect.succeed(result.value)
-  )
-  return Effect.as(
-    Effect.addFinalizer(() => Effect.sync(() => piped.destroy())),
-    Stream.repeatEffectOption(next)
-  )
+  // The iterator's `return` is left out, as it would wait for a chunk that may never come. Closing the Scope ends it.
+  const stream = Stream.fromAsyncIterable({ [Symbol.asyncIterator]: () => ({ next: () => chunks.next() }) }, identity)
+  const destroyLater = Effect.addFinalizer(() => Effect.sync(() => piped.destroy()))
+  return Effect.as(destroyLater, stream)
 }
