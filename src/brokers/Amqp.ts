@@ -7,13 +7,12 @@ import type { Publisher } from "../outbox/Publisher.js"
 import { type ConnectionOptions, dialer, fitsShortString } from "./amqp/connection.js"
 import type { DeadLetters } from "./amqp/copies.js"
 import { makeTransport } from "./amqp/transport.js"
-import { openSender } from "./amqp/sender.js"
-import { makeConsumer } from "./consumer/layer.js"
+import { openSender } from "./amqp/ConfirmChannel.js"
+import { layer } from "./Consumer.js"
 import { makePublisher } from "./shared/publisher.js"
 import type { Consumer, HandlingOptions, Received } from "./consumer/options.js"
 
-export { BrokerError } from "./shared/BrokerError.js"
-export type { Consumer }
+export { BrokerError, type Consumer } from "./Consumer.js"
 
 /** What a handler gets. A plain message's `id` is its `message-id`: without one it runs unguarded. */
 export type Message<Payload> = Received<Payload, ConsumeMessage, string | undefined>
@@ -56,7 +55,8 @@ export const layerConsumer = <A, I, RS, E, R, F extends AnySchema = never, Inbox
   const from = checkShort("queue", checkText("queue", options.queue))
   if (deadLetters === undefined) checkShort('queue, with ".dead-letters" added,', `${from}.dead-letters`)
   else checkShort("deadLetters.exchange", deadLetters.exchange)
-  return makeConsumer(makeTransport(dialer(options), from, deadLetters), handler, options)
+  const transport = makeTransport(dialer(options), from, deadLetters)
+  return layer<ConsumeMessage, never, string | undefined, A, I, RS, E, R, F, Inbox>(transport, handler, options)
 }
 
 /**
@@ -66,8 +66,5 @@ export const layerConsumer = <A, I, RS, E, R, F extends AnySchema = never, Inbox
  * @example
  * Outbox.layerRelay().pipe(Layer.provide(Amqp.layerPublisher({ connection: url, exchange: "events" })))
  */
-export const layerPublisher = (options: PublisherOptions): Layer.Layer<Publisher> => {
-  const dial = dialer(options)
-  const exchange = checkShort("exchange", options.exchange ?? "")
-  return makePublisher(openSender(dial, exchange))
-}
+export const layerPublisher = (options: PublisherOptions): Layer.Layer<Publisher> =>
+  makePublisher(openSender(dialer(options), checkShort("exchange", options.exchange ?? "")))

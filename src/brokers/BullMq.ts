@@ -6,13 +6,12 @@ import type { AnySchema } from "../guard/Options.js"
 import type { Publisher } from "../outbox/Publisher.js"
 import { openSender } from "./bullmq/sender.js"
 import { makeTransport } from "./bullmq/transport.js"
-import { makeConsumer } from "./consumer/layer.js"
+import { layer } from "./Consumer.js"
 import { makePublisher } from "./shared/publisher.js"
 import type { Consumer, HandlingOptions, Received } from "./consumer/options.js"
 
 export type { JobResult } from "./bullmq/transport.js"
-export { BrokerError } from "./shared/BrokerError.js"
-export type { Consumer }
+export { BrokerError, type Consumer } from "./Consumer.js"
 
 /** What a handler gets. A plain job's `id` is its custom id, or else `<the id that BullMQ made>@<timestamp>`. */
 export type Message<Payload> = Received<Payload, Job<unknown>>
@@ -56,7 +55,7 @@ export const layerConsumer = <A, I, RS, E, R, F extends AnySchema = never, Inbox
   if (from.includes(":")) throw new TypeError('queue cannot hold ":"')
   if ((options.format as string) === "bytes") throw new TypeError('format cannot be "bytes": a job\'s data is JSON')
   const transport = makeTransport(from, { ...options.worker, connection: checkConnection(options) })
-  return makeConsumer(transport, handler, options)
+  return layer<Job<unknown>, never, string, A, I, RS, E, R, F, Inbox>(transport, handler, options)
 }
 
 /**
@@ -66,7 +65,5 @@ export const layerConsumer = <A, I, RS, E, R, F extends AnySchema = never, Inbox
  * @example
  * Outbox.layerRelay().pipe(Layer.provide(BullMq.layerPublisher({ connection: { url } })))
  */
-export const layerPublisher = (options: QueueOptions): Layer.Layer<Publisher> => {
-  const connection = checkConnection(options)
-  return makePublisher(openSender({ ...options, connection }))
-}
+export const layerPublisher = (options: QueueOptions): Layer.Layer<Publisher> =>
+  makePublisher(openSender({ ...options, connection: checkConnection(options) }))

@@ -1,42 +1,31 @@
-import type { JetStreamOptions, JsMsg } from "@nats-io/jetstream"
+import type { JsMsg } from "@nats-io/jetstream"
 import type * as Effect from "effect/Effect"
 import type * as Layer from "effect/Layer"
 import { checkText } from "../core/text.js"
 import type { AnySchema } from "../guard/Options.js"
 import type { Publisher } from "../outbox/Publisher.js"
-import { checkConnection, type Connection, isSubject } from "./nats/connection.js"
-import { makeTransport } from "./nats/transport.js"
+import { type ConnectionOptions, isSubject } from "./nats/connection.js"
+import { makeTransport, type Source } from "./nats/transport.js"
 import { openSender } from "./nats/sender.js"
-import { makeConsumer } from "./consumer/layer.js"
+import { layer } from "./Consumer.js"
 import { makePublisher } from "./shared/publisher.js"
 import type { Consumer, HandlingOptions, Received } from "./consumer/options.js"
 
-export { BrokerError } from "./shared/BrokerError.js"
-export type { Consumer }
+export { BrokerError, type Consumer } from "./Consumer.js"
 
 /** What a handler gets. A plain message's `id` is its `Nats-Msg-Id`, or else `<stream sequence>@<timestamp>`. */
 export type Message<Payload> = Received<Payload, JsMsg>
 
 /** The options of `layerPublisher`. */
-export interface PublisherOptions {
-  /** Options such as `{ servers }`, for a connection that never stops reconnecting; or an open one, which is left open. */
-  readonly connection: Connection
-  /** JetStream's `domain`, `apiPrefix` or `timeout`. */
-  readonly jetstream?: JetStreamOptions | undefined
-}
+export interface PublisherOptions extends ConnectionOptions {}
 
 /** The options of `layerConsumer`. */
 export interface ConsumerOptions<A, I = A, R = never, F extends AnySchema = never, Inbox extends boolean = false>
-  extends HandlingOptions<Message<A>, A, I, R, F, Inbox>, PublisherOptions {
-  /** The stream's name. */
-  readonly stream: string
-  /** An existing pull consumer of the stream, with explicit acks. */
-  readonly consumer: string
-  /**
-   * A subject for dead letters, which a stream of yours must take. Default: `dead-letters.<stream>.<consumer>`, in a
-   * stream `<stream>_DEAD_LETTERS` that is made when first needed.
-   */
-  readonly deadLetters?: string | undefined
+  extends HandlingOptions<Message<A>, A, I, R, F, Inbox>, Source {}
+
+const checkConnection = ({ connection }: ConnectionOptions): void => {
+  if (typeof connection === "object" && connection !== null) return
+  throw new TypeError("connection must be NATS connection options, such as { servers }, or an open connection")
 }
 
 /**
@@ -52,13 +41,13 @@ export const layerConsumer = <A, I, RS, E, R, F extends AnySchema = never, Inbox
   handler: (message: Message<NoInfer<A>>) => Effect.Effect<void, E, R>,
   options: ConsumerOptions<A, I, RS, F, Inbox>
 ): Consumer<Message<A>, R | RS, Inbox> => {
-  checkConnection(options.connection)
+  checkConnection(options)
   if (options.deadLetters !== undefined && !isSubject(checkText("deadLetters", options.deadLetters))) {
     throw new TypeError("deadLetters must be a subject without spaces or wildcards")
   }
   checkText("stream", options.stream)
   checkText("consumer", options.consumer)
-  return makeConsumer(makeTransport(options), handler, options)
+  return layer<JsMsg, never, string, A, I, RS, E, R, F, Inbox>(makeTransport(options), handler, options)
 }
 
 /**
@@ -69,6 +58,6 @@ export const layerConsumer = <A, I, RS, E, R, F extends AnySchema = never, Inbox
  * Outbox.layerRelay().pipe(Layer.provide(Nats.layerPublisher({ connection: { servers } })))
  */
 export const layerPublisher = (options: PublisherOptions): Layer.Layer<Publisher> => {
-  const connection = checkConnection(options.connection)
-  return makePublisher(openSender(connection, options.jetstream))
+  checkConnection(options)
+  return makePublisher(openSender(options))
 }

@@ -232,6 +232,31 @@ describe("a queue in trouble", () => {
     })
   )
 
+  const boom = (): never => {
+    throw new Error("boom")
+  }
+
+  it.scoped("loses nothing if receive, ack and deadLetter each throw once", () =>
+    Effect.gen(function* () {
+      const thrown = new Set<string>()
+      const once = <A>(name: string, real: () => A): A => (thrown.has(name) ? real() : (thrown.add(name), boom()))
+      const { dead, logged, messages, runs } = yield* start((n) => (n === 1 ? fail() : succeed()), {
+        messages: 2,
+        options: { attempts: 1 },
+        change: (real) => ({
+          ack: (done) => once("ack", () => real.ack(done)),
+          deadLetter: (why) => once("deadLetter", () => real.deadLetter(why))
+        }),
+        transport: (real) => ({
+          open: (intake) =>
+            Effect.map(real.open(intake), ({ receive }) => ({ receive: (max) => once("receive", () => receive(max)) }))
+        })
+      })
+      yield* advance(40_000)
+      expect([runs.length, dead.length, messages.size, logged("boom").length]).toEqual([2, 1, 0, 3])
+    })
+  )
+
   it.scoped("fails the Layer with BrokerError if it cannot be opened", () =>
     Effect.gen(function* () {
       const open = () => Effect.tryPromise(() => Promise.reject(new Error("no such queue")))
@@ -279,6 +304,37 @@ describe("closing", () => {
       const closing = yield* close
       yield* advance(15_000)
       expect([calls, yield* Fiber.join(closing)]).toEqual([[1000], 11_000])
+    })
+  )
+
+  it.scoped("lets an ack that is under way outlast grace", () =>
+    Effect.gen(function* () {
+      const change: Setting["change"] = (real) => ({ ack: (done) => Effect.delay(real.ack(done), 2000) })
+      const { close, messages } = yield* start((n) => Effect.sleep(n * 9000), { messages: 2, change })
+      const closing = yield* close
+      yield* advance(15_000)
+      expect([[...messages].map(({ body }) => body), yield* Fiber.join(closing)]).toEqual([["2"], 11_000])
+    })
+  )
+
+  it.scoped("ends the handlers after grace, even if the fiber that closes is interrupted meanwhile", () =>
+    Effect.gen(function* () {
+      const { close, messages } = yield* start(() => Effect.sleep(20_000))
+      const closing = yield* close
+      yield* advance(1000)
+      yield* Fiber.interruptFork(closing)
+      yield* advance(10_000)
+      expect([...messages]).toMatchObject([{ visibleAt: 10_000 }])
+    })
+  )
+
+  it.scoped("gives up on a hung ack after 10 seconds, however long `timeout` is", () =>
+    Effect.gen(function* () {
+      const change = () => ({ ack: () => Effect.never })
+      const { close } = yield* start(succeed, { change, transport: () => ({ timeout: "50 seconds" }) })
+      const closing = yield* close
+      yield* advance(60_000, 1000)
+      expect(yield* Fiber.join(closing)).toBe(10_000)
     })
   )
 })

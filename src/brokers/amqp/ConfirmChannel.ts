@@ -1,11 +1,10 @@
 import type { Message, Options } from "amqplib"
 import * as Effect from "effect/Effect"
-import type * as Scope from "effect/Scope"
 import { createHash } from "node:crypto"
-import type { Outcome } from "../../outbox/Publisher.js"
+import type { Encoded, Outcome } from "../../outbox/Publisher.js"
 import { inTime } from "../shared/patience.js"
-import { unavailable, unsendable } from "../shared/publisher.js"
-import { reopening } from "../shared/reopening.js"
+import { envelopeMark, type Sender, unavailable, unsendable } from "../shared/publisher.js"
+import type { Open } from "../shared/reopening.js"
 import { type Dial, fitsShortString } from "./connection.js"
 
 /** A message and where it goes. */
@@ -20,11 +19,10 @@ export interface Outgoing {
 export interface ConfirmChannel {
   /** One outcome for each message. */
   readonly send: (messages: ReadonlyArray<Outgoing>) => Effect.Effect<Array<Outcome>, unknown>
-  readonly declareQueue: (name: string, options: Options.AssertQueue) => Effect.Effect<unknown, unknown>
+  readonly declareQueue: (name: string, queueArguments: object) => Effect.Effect<unknown, unknown>
+  /** Fails while RabbitMQ blocks publishers. */
+  readonly probe: Effect.Effect<void, string>
 }
-
-/** Connects if need be. Fails if the broker cannot be reached, or blocks publishers. */
-export type GetChannel = Effect.Effect<ConfirmChannel, unknown>
 
 // A return has no delivery tag, so it counts against every unconfirmed message with its route and content.
 const digestOf = ({ content, exchange, routingKey }: Omit<Outgoing, "properties">): string =>
@@ -33,7 +31,7 @@ const digestOf = ({ content, exchange, routingKey }: Omit<Outgoing, "properties"
     .update(content)
     .digest("base64")
 
-export const openConfirmChannel = (dial: Dial): Effect.Effect<GetChannel, never, Scope.Scope> => {
+export const openConfirmChannel = (dial: Dial): Open<ConfirmChannel> => {
   // RabbitMQ tells its size limit only by closing the channel, which fails every other message on it too.
   let limit = { bytes: Infinity, until: 0 }
   const refusal = ({ content, routingKey }: Outgoing): Outcome | undefined => {
@@ -42,7 +40,7 @@ export const openConfirmChannel = (dial: Dial): Effect.Effect<GetChannel, never,
     return unsendable(`The message is ${content.length} bytes, and RabbitMQ takes ${limit.bytes}`)
   }
 
-  const open = Effect.fnUntraced(function* (lost: () => void) {
+  return Effect.fnUntraced(function* (lost) {
     let lastError: unknown
     // Why RabbitMQ has stopped reading, during a memory or disk alarm.
     let blocked: string | undefined
@@ -54,7 +52,8 @@ export const openConfirmChannel = (dial: Dial): Effect.Effect<GetChannel, never,
       if (bytes !== undefined) limit = { bytes: Number(bytes), until: Date.now() + 600_000 }
     }
     const { destroy, model } = yield* dial(onError)
-    model.on("blocked", (reason: string) => (blocked = reason)).on("unblocked", () => (blocked = undefined))
+    model.on("blocked", (reason: string) => (blocked = `RabbitMQ blocks publishers: ${reason}`))
+    model.on("unblocked", () => (blocked = undefined))
     const channel = yield* inTime(Effect.tryPromise(() => model.createConfirmChannel()))
     channel.on("error", onError).on("close", lost)
     channel.on("return", ({ content, fields }: Message) => {
@@ -79,7 +78,7 @@ export const openConfirmChannel = (dial: Dial): Effect.Effect<GetChannel, never,
         }
       })
 
-    const send: ConfirmChannel["send"] = (messages) =>
+    const publishAll: ConfirmChannel["send"] = (messages) =>
       Effect.promise((givenUp) => {
         // Only the end of the connection frees what it holds. But a blocked one takes no more anyway, and each new one
         // would linger on a server that is short of room and does not read its close.
@@ -90,13 +89,39 @@ export const openConfirmChannel = (dial: Dial): Effect.Effect<GetChannel, never,
         return Promise.all(outcomes).finally(() => returns.delete(returned))
       })
 
-    const declareQueue: ConfirmChannel["declareQueue"] = (name, options) =>
-      Effect.tryPromise(() => channel.assertQueue(name, options))
-    return Effect.suspend(() =>
-      blocked === undefined
-        ? Effect.succeed({ send, declareQueue })
-        : Effect.fail(`RabbitMQ blocks publishers: ${blocked}`)
-    )
+    const probe = Effect.suspend(() => (blocked === undefined ? Effect.void : Effect.fail(blocked)))
+    return {
+      send: (messages) => Effect.zipRight(probe, publishAll(messages)),
+      declareQueue: (name, args) =>
+        Effect.tryPromise(() => channel.assertQueue(name, { durable: true, arguments: args })),
+      probe
+    }
   })
-  return Effect.map(reopening(open), (current) => Effect.flatten(current))
+}
+
+// The envelope has them all, so one that AMQP has no room for is left out.
+const ifShort = (name: string, text: string | undefined): object | undefined =>
+  text !== undefined && fitsShortString(text) ? { [name]: text } : undefined
+
+const toOutgoing = (exchange: string, { body, correlationId, id, source, topic, traceparent }: Encoded): Outgoing => ({
+  exchange,
+  routingKey: topic,
+  content: Buffer.from(body),
+  properties: {
+    persistent: true,
+    contentType: "application/json",
+    type: envelopeMark,
+    headers: { traceparent },
+    ...ifShort("messageId", id),
+    ...ifShort("appId", source),
+    ...ifShort("correlationId", correlationId)
+  }
+})
+
+/** The Publisher's use of a ConfirmChannel. */
+export const openSender = (dial: Dial, exchange: string): Open<Sender> => {
+  const open = openConfirmChannel(dial)
+  const route = (messages: ReadonlyArray<Encoded>): Array<Outgoing> =>
+    messages.map((each) => toOutgoing(exchange, each))
+  return (lost) => Effect.map(open(lost), ({ probe, send }) => ({ probe, send: (messages) => send(route(messages)) }))
 }

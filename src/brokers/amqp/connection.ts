@@ -36,16 +36,9 @@ export const dialer = ({ connection, socket }: ConnectionOptions): Dial => {
     return { model: model.on("error", onError), destroy: () => cut.abort() }
   }
   // A close that is asked for while the connection is being lost is never answered, but the event still comes.
-  const close = ({ destroy, model }: Link): Effect.Effect<void> =>
-    Effect.map(
-      bestEffort(() => Promise.race([once(model, "close"), model.close()])),
-      destroy
-    )
-  return (onError) =>
-    Effect.acquireRelease(
-      Effect.tryPromise(() => open(onError)),
-      close
-    )
+  const close = ({ destroy, model }: Link): Effect.Effect<unknown> =>
+    bestEffort(() => Promise.race([once(model, "close"), model.close()])).pipe(Effect.map(destroy))
+  return (onError) => Effect.tryPromise(() => open(onError)).pipe(Effect.acquireRelease(close))
 }
 
 /** AMQP's limit for a routing key, a queue's name and a message's id. */

@@ -2,7 +2,7 @@ import type { ConsumeMessage, Options } from "amqplib"
 import * as Effect from "effect/Effect"
 import { Unsendable } from "../../outbox/Publisher.js"
 import type { Progress, QueueCall } from "../consumer/Transport.js"
-import type { GetChannel, Outgoing } from "./ConfirmChannel.js"
+import type { ConfirmChannel, Outgoing } from "./ConfirmChannel.js"
 
 /** Where dead letters are published. */
 export interface DeadLetters {
@@ -25,10 +25,8 @@ export const returnsOf = ({ properties: { headers } }: ConsumeMessage): number =
 
 /** Reads a message's history, and gives a copy the route that its original came by. */
 export const recall = (message: ConsumeMessage): History => {
-  const {
-    fields,
-    properties: { headers = {} }
-  } = message
+  const { fields } = message
+  const { headers = {} } = message.properties
   const { "x-idempotency-exchange": exchange, "x-idempotency-routing-key": routingKey } = headers
   if (typeof exchange === "string" && typeof routingKey === "string") Object.assign(fields, { exchange, routingKey })
   // A copy's time in the queue counts toward its wait. A clock that is behind cannot make the wait longer.
@@ -54,43 +52,42 @@ const copyOf = ({ fields, properties }: ConsumeMessage, added: object): Options.
   return { ...kept, headers }
 }
 
-/** Publishes the copies that take a message's place. The message is acked only once its copy is confirmed. */
-export interface Copier {
-  /** To the back of its queue. A requeue would count toward the delivery limit, and could not carry the history. */
-  readonly putBack: (message: ConsumeMessage, history: History) => QueueCall
-  /** A reject could not carry the reason, and on a queue without a dead-letter exchange it would discard the message. */
-  readonly deadLetter: (message: ConsumeMessage, reason: string) => QueueCall
+/** Where the copies that take a message's place go. The message is acked only once its copy is confirmed. */
+export interface Copies {
+  readonly getChannel: Effect.Effect<ConfirmChannel, unknown>
+  readonly queue: string
+  readonly deadLetters: DeadLetters | undefined
+}
+
+const send = Effect.fnUntraced(function* ({ getChannel }: Copies, message: Outgoing) {
+  const [outcome] = yield* (yield* getChannel).send([message])
+  if (outcome !== "confirmed") yield* Effect.fail(outcome)
+})
+
+/** To the back of its queue. A requeue would count toward the delivery limit, and could not carry the history. */
+export const copyToQueue = (copies: Copies, message: ConsumeMessage, { failures, lost, wait }: History): QueueCall => {
+  const properties = copyOf(message, {
+    "x-idempotency-failures": failures,
+    "x-idempotency-wait": Math.ceil(wait),
+    "x-idempotency-due": Date.now() + Math.ceil(wait),
+    "x-idempotency-lost": lost
+  })
+  return send(copies, { exchange: "", routingKey: copies.queue, content: message.content, properties })
 }
 
 // Looking at a dead letter and requeueing it must not count toward a delivery limit that would drop it, and a policy
 // that limits the length must not drop the oldest.
-const deadLetterQueue = { "x-queue-type": "quorum", "x-delivery-limit": 2 ** 31 - 1, "x-overflow": "reject-publish" }
+const queueArguments = { "x-queue-type": "quorum", "x-delivery-limit": 2 ** 31 - 1, "x-overflow": "reject-publish" }
 
-export const makeCopier = (getChannel: GetChannel, queue: string, deadLetters: DeadLetters | undefined): Copier => {
-  const send = Effect.fnUntraced(function* (message: Outgoing) {
-    const [outcome] = yield* (yield* getChannel).send([message])
-    if (outcome !== "confirmed") yield* Effect.fail(outcome)
-  })
-  return {
-    putBack: (message, { failures, lost, wait }) => {
-      const properties = copyOf(message, {
-        "x-idempotency-failures": failures,
-        "x-idempotency-wait": Math.ceil(wait),
-        "x-idempotency-due": Date.now() + Math.ceil(wait),
-        "x-idempotency-lost": lost
-      })
-      return send({ exchange: "", routingKey: queue, content: message.content, properties })
-    },
-    deadLetter: (message, reason) => {
-      const own = { exchange: "", routingKey: `${queue}.dead-letters` }
-      const { exchange, routingKey = message.fields.routingKey } = deadLetters ?? own
-      const { expiration: _expiration, ...kept } = copyOf(message, { "x-idempotency-error": reason })
-      const store = send({ exchange, routingKey, content: message.content, properties: { ...kept, persistent: true } })
-      const declare = Effect.flatMap(getChannel, ({ declareQueue }) =>
-        declareQueue(routingKey, { durable: true, arguments: deadLetterQueue })
-      )
-      const isQueueMissing = (error: unknown): boolean => deadLetters === undefined && error instanceof Unsendable
-      return Effect.catchIf(store, isQueueMissing, () => Effect.zipRight(declare, store))
-    }
-  }
+/** A reject could not carry the reason, and on a queue without a dead-letter exchange it would discard the message. */
+export const copyToDeadLetters = (copies: Copies, message: ConsumeMessage, reason: string): QueueCall => {
+  const { deadLetters, getChannel, queue } = copies
+  const own = { exchange: "", routingKey: `${queue}.dead-letters` }
+  const { exchange, routingKey = message.fields.routingKey } = deadLetters ?? own
+  const { expiration: _expiration, ...kept } = copyOf(message, { "x-idempotency-error": reason })
+  const properties = { ...kept, persistent: true }
+  const store = send(copies, { exchange, routingKey, content: message.content, properties })
+  const declare = Effect.flatMap(getChannel, ({ declareQueue }) => declareQueue(routingKey, queueArguments))
+  const isQueueMissing = (error: unknown): boolean => deadLetters === undefined && error instanceof Unsendable
+  return Effect.catchIf(store, isQueueMissing, () => Effect.zipRight(declare, store))
 }

@@ -55,16 +55,19 @@ export const makeTransport = (queue: string, options: WorkerOptions): Transport<
   idWithin,
   // `Effect.tryPromise` makes BullMQ's error the `cause` of another.
   signalOf: (error) => readSignal(error) ?? (error instanceof Error ? readSignal(error.cause) : undefined),
-  open: Effect.fnUntraced(function* ({ concurrency, deliver, keyOf, warn }) {
+  open: Effect.fnUntraced(function* ({ clearCrashes, concurrency, deliver, keyOf, warn }) {
     const source = `${options.prefix ?? "bull"}/${queue}`
     const onError = (error: unknown): void => warn("BullMQ reported an error", error)
-    const onFailed = new WeakMap<Job, () => void>()
+    const onFailed = (job: Job | undefined, error: Error): void => {
+      if (job !== undefined && error instanceof UnrecoverableError) clearCrashes(identify(job).redelivery)
+    }
 
     // BullMQ settles a job by how this promise ends.
     const process = (job: Job<unknown>, token?: string): Promise<JobResult> =>
       new Promise<Parameters<Delivery["ack"]>[0]>((resolve, reject) => {
         const text = worker.texts.get(job)
         if (text === undefined) throw new Error("This version of BullMQ does not show a job's JSON text")
+        let isFailed = false
         const delay = (millis: number): QueueCall => {
           // Should this fail, the job stalls and comes back, which uses no attempt either.
           job
@@ -83,13 +86,9 @@ export const makeTransport = (queue: string, options: WorkerOptions): Transport<
           attempts: job.opts.attempts || undefined,
           ack: (processed) => (resolve(processed), Effect.void),
           onMoved: reject,
-          deadLetter: (reason) =>
-            Effect.async((resume) => {
-              onFailed.set(job, () => resume(Effect.void))
-              reject(new UnrecoverableError(reason))
-            }),
-          // A job can be failed only once. If that does not reach Redis, the job stalls and comes back.
-          isLost: () => onFailed.has(job),
+          deadLetter: (reason) => ((isFailed = true), reject(new UnrecoverableError(reason)), Effect.void),
+          // If its failure does not reach Redis, the job stalls and comes back. So its crashes stay until `onFailed`.
+          isLost: () => isFailed,
           handBack: () => delay(0),
           putBack: ({ failures, wait }, reason = "") => {
             if (failures === job.attemptsMade) return (logWait(job, reason, warn), delay(wait))
@@ -104,7 +103,7 @@ export const makeTransport = (queue: string, options: WorkerOptions): Transport<
       Effect.try(() =>
         new TextKeepingWorker(queue, process, { maxStalledCount, ...options, concurrency, autorun: false })
           .on("error", onError)
-          .on("failed", (job) => job && onFailed.get(job)?.())
+          .on("failed", onFailed)
       ),
       (opened) => bestEffort(() => opened.close(true))
     )

@@ -1,14 +1,17 @@
 import * as Cause from "effect/Cause"
 import type * as Clock from "effect/Clock"
 import * as Effect from "effect/Effect"
+import * as Exit from "effect/Exit"
+import * as Fiber from "effect/Fiber"
 import { globalValue } from "effect/GlobalValue"
 import { pollPause } from "../../core/backoff.js"
 import type { Service } from "../../Storage.js"
 import { textOf } from "../shared/BrokerError.js"
+import { inTime } from "../shared/patience.js"
 import { type CrashCounter, makeCrashCounter } from "./CrashCounter.js"
 import type { Handling, Try, Verdict } from "./handling.js"
 import { makePlaces } from "./Places.js"
-import type { AnyDelivery } from "./Transport.js"
+import type { AnyDelivery, QueueCall } from "./Transport.js"
 
 /** A verdict to act on, or `undefined` if the Layer began to close before the message had a place. */
 export type Result = Exclude<Verdict, { _tag: "Outage" }> | undefined
@@ -26,11 +29,11 @@ export interface Runner {
   readonly pause: (millis: number) => Effect.Effect<unknown>
   /** Logs trouble that may repeat many times a second, at most once in ten seconds. */
   readonly warn: (what: string, error: unknown) => Effect.Effect<void>
+  /** Makes a call to the queue, and says whether it succeeded. If not, it logs `warning`. */
+  readonly call: (warning: string, start: () => QueueCall | undefined) => Effect.Effect<boolean>
   readonly isClosing: () => boolean
-  /** Starts no more handlers. */
-  readonly close: Effect.Effect<void>
-  /** Waits for the handlers that run. */
-  readonly idle: Try<unknown>
+  /** Starts no more handlers, and waits for those that run. After `grace` it interrupts them. */
+  readonly drain: (grace: number) => Effect.Effect<void>
 }
 
 const warningInterval = 10_000
@@ -41,11 +44,12 @@ const waitsToRunAlone = { _tag: "Later", delay: 500, failed: false, reason: "It 
 const suspects = globalValue("effect-idempotency/suspects", () => ({ isOneRunning: false }))
 
 /** Its Effects are for uninterruptible fibers. Only a try itself can be interrupted, and it then gives a verdict. */
-export const makeRunner = (handling: Handling, storage: Service, clock: Clock.Clock): Runner => {
+export const makeRunner = (handling: Handling, storage: Service, clock: Clock.Clock, timeout: number): Runner => {
   const { concurrency, tryOnce } = handling
   const places = makePlaces(concurrency)
   const closing = Effect.unsafeMakeLatch()
   const crashes = makeCrashCounter(handling, storage)
+  const trying = new Set<Fiber.Fiber<unknown>>()
   const lastWarnings = new Map<string, number>()
   let outageSince: number | undefined
   let nextSuspectAt = -Infinity
@@ -59,6 +63,19 @@ export const makeRunner = (handling: Handling, storage: Service, clock: Clock.Cl
       lastWarnings.set(what, now())
       return handling.annotate(Effect.logWarning(`${what}: ${textOf(error)}`))
     })
+
+  const call: Runner["call"] = (warning, start) =>
+    Effect.matchCauseEffect(
+      Effect.suspend(() => {
+        const answer = start() ?? Effect.void
+        // A timeout costs more than the rest of an ack, and a call that has already ended needs none.
+        return Exit.isExit(answer) ? answer : inTime(answer, timeout)
+      }),
+      {
+        onSuccess: () => Effect.succeed(true),
+        onFailure: (cause) => Effect.as(warn(warning, Cause.squash(cause)), false)
+      }
+    )
 
   const takePlaces = (count: number): Effect.Effect<void> =>
     Effect.async((resume) => places.take(count, () => resume(Effect.void)))
@@ -76,19 +93,25 @@ export const makeRunner = (handling: Handling, storage: Service, clock: Clock.Cl
   }
 
   /** For a message that has `count` places, which this frees. */
-  const tryInPlace = <A extends "suspect" = never>(count: number, tryIt: Try<Verdict | A>): Try<Result | A> => {
-    const leave = (result: Result | A): Try<Result | A> => (places.release(count), Effect.succeed(result))
-    if (isClosing) return Effect.suspend(() => leave(undefined))
-    return Effect.matchCauseEffect(Effect.interruptible(tryIt), {
-      onFailure: (cause) => Effect.flatMap(onBrokenTry(cause), leave),
-      onSuccess: (verdict) => {
-        if (typeof verdict === "object" && verdict._tag === "Outage")
-          return Effect.flatMap(sitOutOutage(verdict.reason), leave)
-        outageSince = undefined
-        return leave(verdict as Result | A)
+  const tryInPlace = <A extends "suspect" = never>(count: number, tryIt: Try<Verdict | A>): Try<Result | A> =>
+    Effect.withFiberRuntime((fiber) => {
+      const leave = (result: Result | A): Try<Result | A> => {
+        trying.delete(fiber)
+        places.release(count)
+        return Effect.succeed(result)
       }
+      if (isClosing) return leave(undefined)
+      trying.add(fiber)
+      return Effect.matchCauseEffect(Effect.interruptible(tryIt), {
+        onFailure: (cause) => Effect.flatMap(onBrokenTry(cause), leave),
+        onSuccess: (verdict) => {
+          if (typeof verdict === "object" && verdict._tag === "Outage")
+            return Effect.flatMap(sitOutOutage(verdict.reason), leave)
+          outageSince = undefined
+          return leave(verdict as Result | A)
+        }
+      })
     })
-  }
 
   const run: Runner["run"] = Effect.fnUntraced(function* (delivery, failures) {
     const waitFor = (count: number): Effect.Effect<void> =>
@@ -109,7 +132,16 @@ export const makeRunner = (handling: Handling, storage: Service, clock: Clock.Cl
 
   const lineUp: Runner["lineUp"] = (delivery, start) =>
     places.take(1, () => start(tryInPlace<never>(1, tryOnce(delivery, delivery.progress?.failures ?? 0))))
-  const close = Effect.suspend(() => ((isClosing = true), closing.open))
-  const idle = Effect.map(takePlaces(concurrency), () => places.release(concurrency))
-  return { run, lineUp, crashes, now, pause, warn, isClosing: () => isClosing, close, idle }
+
+  const drain: Runner["drain"] = Effect.fnUntraced(function* (grace) {
+    isClosing = true
+    yield* closing.open
+    // Only tries: an interruption would also end an ack that is under way.
+    const interruptTries = Effect.suspend(() => Fiber.interruptAll([...trying]))
+    const overdue = yield* Effect.forkDaemon(Effect.interruptible(Effect.delay(interruptTries, grace)))
+    yield* takePlaces(concurrency)
+    places.release(concurrency)
+    yield* Fiber.interrupt(overdue)
+  })
+  return { run, lineUp, crashes, now, pause, warn, call, isClosing: () => isClosing, drain }
 }

@@ -34,6 +34,8 @@ export interface Intake<Raw = unknown, Id extends string | undefined = string> {
   readonly warn: (what: string, error: unknown) => void
   /** @internal Storage dies with this process, so only the broker can count the workers that a message kills. */
   readonly needsBrokersCount: boolean
+  /** @internal Forgets the crashes of a message that the queue has dead-lettered. */
+  readonly clearCrashes: (redelivery: Redelivery | undefined) => void
   /** @internal */
   readonly keyOf: (message: unknown) => string | undefined
 }
@@ -66,7 +68,7 @@ export interface Redelivery {
   /** @internal How often a worker vanished with it, running or waiting, on a broker that can tell. */
   readonly lost?: number
   /** @internal Runs before each try. */
-  readonly beforeTry?: Effect.Effect<void>
+  readonly beforeTry?: Effect.Effect<unknown>
 }
 
 /** One delivery of a message, and the ways to settle it. */

@@ -1,10 +1,8 @@
 import * as Cause from "effect/Cause"
 import * as Context from "effect/Context"
 import * as Effect from "effect/Effect"
-import * as Exit from "effect/Exit"
 import * as Fiber from "effect/Fiber"
 import * as FiberSet from "effect/FiberSet"
-import * as Schedule from "effect/Schedule"
 import * as Tracer from "effect/Tracer"
 import { withoutTransaction } from "../../compat/sqlContext.js"
 import { backoff } from "../../core/backoff.js"
@@ -13,16 +11,17 @@ import { toCount, toMillis } from "../../core/options.js"
 import { limitsOf } from "../../guard/policy.js"
 import { Storage } from "../../Storage.js"
 import { BrokerError, textOf } from "../shared/BrokerError.js"
-import { bestEffort, inTime } from "../shared/patience.js"
+import { bestEffort } from "../shared/patience.js"
 import type { Handling, Try } from "./handling.js"
 import type { AnyOptions } from "./options.js"
-import { processUntilSettled, type Surroundings } from "./processUntilSettled.js"
+import { processUntilSettled } from "./processUntilSettled.js"
 import { makeRunner, type Result } from "./Runner.js"
-import type { AnyDelivery, AnyTransport, Connection } from "./Transport.js"
+import type { AnyDelivery, AnyTransport, Connection, Intake } from "./Transport.js"
 
 const receivePauses = { min: 250, max: 5000 }
 // A `receive` that finds nothing and does not wait would otherwise spin.
 const shortestEmptyReceive = 100
+const notKeptAlive = "A message could not be kept alive"
 
 /** The consumer: receives, gives each message a fiber, and drains when its Scope closes. Bad settings throw at once. */
 export const consume = (
@@ -38,7 +37,7 @@ export const consume = (
 
   const start = Effect.fnUntraced(function* (restore: Restore) {
     const storage = yield* Storage
-    const runner = makeRunner(handling, storage, yield* Effect.clock)
+    const runner = makeRunner(handling, storage, yield* Effect.clock, timeout)
     const fibers = yield* FiberSet.make()
     // These fibers are uninterruptible, like this one. They outlive its span and its transaction, so they take neither.
     const fork = yield* Effect.mapInputContext(
@@ -52,19 +51,6 @@ export const consume = (
     const active = (): number => unsettled.size - waiting.size
     const hasRoom = (): boolean => active() <= concurrency && waiting.size < maxWaiting
 
-    const call: Surroundings["call"] = (warning, startCall) =>
-      Effect.matchCauseEffect(
-        Effect.suspend(() => {
-          const answer = startCall() ?? Effect.void
-          // A timeout costs more than the rest of an ack, and a call that has already ended needs none.
-          return Exit.isExit(answer) ? answer : inTime(answer, timeout)
-        }),
-        {
-          onSuccess: () => Effect.succeed(true),
-          onFailure: (cause) => Effect.as(runner.warn(warning, Cause.squash(cause)), false)
-        }
-      )
-
     const stepAside = (delivery: AnyDelivery): void => {
       if (!waiting.has(delivery)) delivery.onWaiting?.(1)
       waiting.add(delivery)
@@ -77,14 +63,12 @@ export const consume = (
       if (hasRoom()) room.unsafeOpen()
     }
 
-    const surroundings = { runner, maxHold, call, stepAside }
+    const settle = processUntilSettled(runner, maxHold, stepAside)
     const deliver = (delivery: AnyDelivery): void => {
       received++
       unsettled.add(delivery)
-      const start = (firstTry: Try<Result>): void => {
-        const fiber = fork(Effect.flatMap(firstTry, (result) => processUntilSettled(surroundings, delivery, result)))
-        fiber.addObserver(() => onSettled(delivery))
-      }
+      const start = (firstTry: Try<Result>): void =>
+        fork(Effect.flatMap(firstTry, (result) => settle(delivery, result))).addObserver(() => onSettled(delivery))
       // A fresh message gets its fiber with its place. Any other may have to wait first, so it gets one at once.
       const isFresh = delivery.redelivery === undefined && !delivery.progress?.wait && !runner.isClosing()
       return isFresh ? runner.lineUp(delivery, start) : start(Effect.succeed(undefined))
@@ -98,7 +82,7 @@ export const consume = (
         }
         const [before, startedAt] = [received, runner.now()]
         const exit = yield* Effect.exit(Effect.suspend(() => connection.receive(2 * concurrency - active())))
-        if (Exit.isFailure(exit)) {
+        if (exit._tag === "Failure") {
           yield* runner.warn("Messages could not be received", Cause.squash(exit.cause))
           yield* Effect.sleep(backoff(receivePauses, failures++))
         } else {
@@ -109,30 +93,26 @@ export const consume = (
     })
 
     const keepAllAlive = Effect.sync(() => {
-      for (const delivery of unsettled) fork(call("A message could not be kept alive", () => delivery.keepAlive?.()))
+      for (const delivery of unsettled) fork(runner.call(notKeptAlive, () => delivery.keepAlive?.()))
     })
 
-    const drain = Effect.fnUntraced(function* (stopReceiving: Effect.Effect<unknown>) {
-      yield* runner.close
-      fork(stopReceiving)
-      const interruptAll = Effect.suspend(() => Fiber.interruptAll([...fibers]))
-      const overdue = yield* Effect.fork(
-        Effect.interruptible(Effect.delay(interruptAll, limitsOf(storage, options).grace))
-      )
-      yield* runner.idle
-      yield* Fiber.interrupt(overdue)
-      yield* bestEffort(FiberSet.awaitEmpty(fibers))
-    })
-
-    const warn = (what: string, error: unknown): void => void fork(runner.warn(what, error))
-    const intake = { deliver, concurrency, warn, keyOf, needsBrokersCount: storage.backend.isVolatile === true }
-    const connection = yield* Effect.onError(restore(transport.open(intake)), () => drain(Effect.void))
-    const keepAliveTimes = Schedule.spaced(toMillis("keepAliveInterval", connection.keepAliveInterval ?? "5 seconds"))
-    yield* Effect.forkScoped(Effect.interruptible(Effect.schedule(keepAllAlive, keepAliveTimes)))
+    const { grace } = limitsOf(storage, options)
+    const drain = Effect.zipRight(runner.drain(grace), bestEffort(FiberSet.awaitEmpty(fibers)))
+    const intake: Intake<unknown, string | undefined> = {
+      deliver,
+      concurrency,
+      keyOf,
+      needsBrokersCount: storage.backend.isVolatile === true,
+      warn: (what, error) => void fork(runner.warn(what, error)),
+      clearCrashes: (redelivery) => void fork(runner.crashes.clear(redelivery))
+    }
+    const connection = yield* Effect.onError(restore(transport.open(intake)), () => drain)
+    const interval = toMillis("keepAliveInterval", connection.keepAliveInterval ?? "5 seconds")
+    yield* Effect.forkScoped(Effect.interruptible(Effect.forever(Effect.delay(keepAllAlive, interval))))
     const receiving = yield* Effect.forkScoped(Effect.interruptible(keepReceiving(connection)))
 
-    const stop = call("The queue could not be told to stop", () => connection.stop?.())
-    yield* Effect.addFinalizer(() => drain(Effect.zipRight(Fiber.interrupt(receiving), stop)))
+    const stop = runner.call("The queue could not be told to stop", () => connection.stop?.())
+    yield* Effect.addFinalizer(() => (fork(Effect.zipRight(Fiber.interrupt(receiving), stop)), drain))
   })
   return Effect.mapError(
     Effect.uninterruptibleMask(start),

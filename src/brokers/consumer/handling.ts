@@ -29,6 +29,8 @@ export type Verdict =
   /** Storage could not be asked. */
   | { readonly _tag: "Outage"; readonly reason: string }
 
+export const outage = (error: unknown): Verdict => ({ _tag: "Outage", reason: String(error) })
+
 export type Try<A = Verdict> = Effect.Effect<A, never, unknown>
 
 /** A handler with its options checked. */
@@ -118,7 +120,7 @@ export const makeHandling = (transport: AnyTransport, handler: AnyHandler, optio
       case "Blocked":
         return Effect.succeed({ _tag: "Later", delay: finding.delay, failed: false, reason })
       case "Outage":
-        return Effect.succeed({ _tag: "Outage", reason })
+        return Effect.succeed(outage(reason))
       case "Hopeless":
         return deadLetter(id, reason, cause)
     }
@@ -148,7 +150,7 @@ export const makeHandling = (transport: AnyTransport, handler: AnyHandler, optio
         // A record that is older than the message belongs to an earlier message with the same former id.
         onSuccess: (record) =>
           guard(Option.exists(record, ({ since }) => (since?.getTime() ?? Infinity) >= former.sentAt) ? renamed : read),
-        onFailure: (error) => Effect.succeed<Verdict>({ _tag: "Outage", reason: String(error) })
+        onFailure: (error) => Effect.succeed(outage(error))
       })
     }
 

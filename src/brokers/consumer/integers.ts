@@ -1,6 +1,6 @@
 import * as Effect from "effect/Effect"
 import * as ParseResult from "effect/ParseResult"
-import type * as Schema from "effect/Schema"
+import type { Schema } from "effect/Schema"
 import * as AST from "effect/SchemaAST"
 import { parse as parseLosslessly } from "lossless-json"
 
@@ -10,6 +10,9 @@ export interface Parsed {
   /** The digits of each integer beyond the safe range, by its value. */
   readonly digits?: ReadonlyMap<unknown, string>
 }
+
+type Digits = Parsed["digits"]
+type ParseIssue = ParseResult.ParseIssue
 
 // The safe range ends at 16 digits. Digits after a quote, a letter or a decimal point do not start a number.
 // V8 searches for this several times faster than for `\d{16}`.
@@ -34,31 +37,30 @@ export const parseJson = (json: string): Parsed => {
   return { value: parseLosslessly(json, null, { parseNumber, onDuplicateKey: ({ newValue }) => newValue }), digits }
 }
 
-/** The types that a Schema's transformations turn a value into, less their refinements. */
-type Targets = ReadonlyArray<AST.AST>
-
-/** Takes a value and the type that a Schema wants. Gives the value to put in its place, if any. */
-type Refit = (value: unknown, wanted: AST.AST, becomes: Targets) => unknown
+/** What to put in place of a value of the wrong type, if anything. `becomes` has the types it is transformed into. */
+const refit = ({ actual, ast: wanted }: ParseResult.Type, digits: Digits, becomes: Array<AST.AST>): unknown => {
+  const long = digits?.get(actual)
+  const text = long ?? (Number.isSafeInteger(actual) ? String(actual) : undefined)
+  if (text !== undefined && AST.isBigIntKeyword(wanted)) return BigInt(text)
+  // NumberFromString would round it after all.
+  if (!AST.isStringKeyword(wanted) || becomes.some(AST.isNumberKeyword)) return undefined
+  return becomes.some(AST.isBigIntKeyword) ? text : long
+}
 
 /** Replaces, in place, each value that `issue` finds to be of the wrong type. */
-const mend = (
-  issue: ParseResult.ParseIssue,
-  put: (value: unknown) => void,
-  refit: Refit,
-  becomes: Targets = []
-): void => {
+const mend = (issue: ParseIssue, put: (value: unknown) => void, digits: Digits, becomes: Array<AST.AST> = []): void => {
   switch (issue._tag) {
     case "Composite":
-      for (const each of [issue.issues].flat()) mend(each, put, refit, becomes)
+      for (const each of [issue.issues].flat()) mend(each, put, digits, becomes)
       return
     case "Pointer":
-      return mend(issue.issue, (value) => Reflect.set(Object(issue.actual), issue.path as PropertyKey, value), refit)
+      return mend(issue.issue, (value) => Reflect.set(Object(issue.actual), issue.path as PropertyKey, value), digits)
     case "Refinement":
-      return mend(issue.issue, put, refit, becomes)
+      return mend(issue.issue, put, digits, becomes)
     case "Transformation":
-      return mend(issue.issue, put, refit, [...becomes, AST.encodedAST(AST.typeAST(issue.ast.to))])
+      return mend(issue.issue, put, digits, [...becomes, AST.encodedAST(AST.typeAST(issue.ast.to))])
     case "Type": {
-      const value = refit(issue.actual, issue.ast, becomes)
+      const value = refit(issue, digits, becomes)
       if (value !== undefined) put(value)
     }
   }
@@ -68,24 +70,14 @@ const mend = (
  * Decodes JSON, and gives an integer to a Schema that wants a bigint, or a long one to a Schema that wants a string.
  * The first try's issues say where those are, so a message that fits as it is costs nothing more.
  */
-export const decodeJson = <A, I, R>(
-  schema: Schema.Schema<A, I, R>
-): ((parsed: Parsed) => Effect.Effect<A, ParseResult.ParseIssue, R>) => {
+export const decodeJson = <A, I, R>(schema: Schema<A, I, R>): ((parsed: Parsed) => Effect.Effect<A, ParseIssue, R>) => {
   const decode = ParseResult.decodeUnknown(schema)
 
-  const decodeRefitted = ({ digits, value }: Parsed): Effect.Effect<A, ParseResult.ParseIssue, R> => {
-    const refit: Refit = (actual, wanted, becomes) => {
-      const long = digits?.get(actual)
-      const text = long ?? (Number.isSafeInteger(actual) ? String(actual) : undefined)
-      if (text !== undefined && AST.isBigIntKeyword(wanted)) return BigInt(text)
-      // NumberFromString would round it after all.
-      if (!AST.isStringKeyword(wanted) || becomes.some(AST.isNumberKeyword)) return undefined
-      return becomes.some(AST.isBigIntKeyword) ? text : long
-    }
+  const decodeRefitted = ({ digits, value }: Parsed): Effect.Effect<A, ParseIssue, R> => {
     // The value may be a BullMQ job's own data.
     let copy = structuredClone(value)
     return Effect.catchAll(decode(copy, { errors: "all" }), (issue) => {
-      mend(issue, (root) => (copy = root), refit)
+      mend(issue, (root) => (copy = root), digits)
       return decode(copy)
     })
   }

@@ -19,6 +19,7 @@ type Finding =
 // `retryAfter` can point at the very end of a claim that is then renewed, or minutes ahead of one about to be released.
 const shortestDelay = 250
 const longestDelay = 30_000
+const findingOfNext = { ack: "Processed", "dead-letter": "Hopeless", retry: "Failed" } as const
 
 const obstacle = (error: unknown): Finding | undefined => {
   if (!isIdempotencyError(error)) return undefined
@@ -39,13 +40,7 @@ export const judge = (cause: Cause.Cause<unknown>, handlerRan: boolean, failure:
   if (Cause.isDie(cause)) return { _tag: "Failed" }
   const errors = [...Cause.failures(cause)]
   const [first] = errors
-  if (!handlerRan && isIdempotencyError(first)) {
-    return (
-      obstacle(first) ?? {
-        _tag: ({ ack: "Processed", "dead-letter": "Hopeless", retry: "Failed" } as const)[first.next]
-      }
-    )
-  }
+  if (!handlerRan && isIdempotencyError(first)) return obstacle(first) ?? { _tag: findingOfNext[first.next] }
   if (Option.isSome(finalError(failure, cause))) return { _tag: "Hopeless" }
   const obstacles = errors.map(obstacle)
   return (obstacles.includes(undefined) ? undefined : obstacles[0]) ?? { _tag: "Failed" }

@@ -1,17 +1,7 @@
 import * as Effect from "effect/Effect"
 import type { Try } from "./handling.js"
 import type { Result, Runner } from "./Runner.js"
-import type { AnyDelivery, QueueCall } from "./Transport.js"
-
-/** What a message needs from its consumer. */
-export interface Surroundings {
-  readonly runner: Runner
-  readonly maxHold: number
-  /** Makes a call to the queue, and says whether it succeeded. If not, it logs `warning`. */
-  readonly call: (warning: string, start: () => QueueCall | undefined) => Effect.Effect<boolean>
-  /** Says that a message waits, so that another can be received. */
-  readonly stepAside: (delivery: AnyDelivery) => void
-}
+import type { AnyDelivery } from "./Transport.js"
 
 // A waiting message wakes this often, to see whether the queue has taken it back.
 const longestPause = 30_000
@@ -25,8 +15,13 @@ const notStored = "A dead letter could not be stored, so it is held"
  * Keeps a message until it is acked, dead-lettered or back in its queue. It waits for its next try in this process for
  * as long as it may, because most brokers count every return as a delivery, and drop a message after too many.
  */
-export const processUntilSettled: (consumer: Surroundings, delivery: AnyDelivery, firstTry: Result) => Try<unknown> =
-  Effect.fnUntraced(function* ({ call, maxHold, runner, stepAside }, delivery, firstTry) {
+export const processUntilSettled = (
+  runner: Runner,
+  maxHold: number,
+  onWait: (delivery: AnyDelivery) => void
+): ((delivery: AnyDelivery, firstTry: Result) => Try<unknown>) =>
+  Effect.fnUntraced(function* (delivery, firstTry) {
+    const { call } = runner
     let { failures, wait } = delivery.progress ?? { failures: 0, wait: 0 }
     // The verdict that is yet to be carried out.
     let verdict = firstTry
@@ -49,8 +44,8 @@ export const processUntilSettled: (consumer: Surroundings, delivery: AnyDelivery
         verdict = undefined
       } else if (decided?._tag === "DeadLetter" && wait <= 0) {
         const isStored = yield* call(notStored, () => delivery.deadLetter(decided.reason))
-        // Any sooner, a worker that died before it had stored the dead letter would start the count again.
-        if (isStored) return delivery.redelivery && (yield* runner.crashes.clear(delivery.redelivery))
+        // Until the queue has the dead letter and the message cannot come again, its crashes must stay counted.
+        if (isStored) return delivery.isLost?.() === true || (yield* runner.crashes.clear(delivery.redelivery))
         wait = retryOfCall
       }
 
@@ -65,7 +60,7 @@ export const processUntilSettled: (consumer: Surroundings, delivery: AnyDelivery
       }
       if (wait > 0) {
         putBackAt ??= runner.now() + Math.max(holdLimit, pauseInTheWay)
-        stepAside(delivery)
+        onWait(delivery)
         const untilPutBack = Math.max(putBackAt - runner.now(), 1)
         const pause = Math.min(wait, untilPutBack, delivery.isInTheWay?.() === true ? pauseInTheWay : longestPause)
         yield* runner.pause(pause)

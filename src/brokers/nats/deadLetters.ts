@@ -1,7 +1,7 @@
 import { DiscardPolicy, JetStreamApiError, type JetStreamClient, type JsMsg, StorageType } from "@nats-io/jetstream"
 import { headers, InvalidArgumentError, type MsgHdrs } from "@nats-io/transport-node"
 import { Unavailable } from "../../outbox/Publisher.js"
-import { isUnrouted, store } from "./store.js"
+import { isUnrouted, store } from "./connection.js"
 
 // A `Nats-` header is an order to the server, such as an expected sequence.
 const ownHeaders = (message: JsMsg): MsgHdrs => {

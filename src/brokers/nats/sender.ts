@@ -1,13 +1,11 @@
-import { jetstream, JetStreamApiError, type JetStreamClient, type JetStreamOptions } from "@nats-io/jetstream"
+import { jetstream, JetStreamApiError, type JetStreamClient } from "@nats-io/jetstream"
 import { headers, InvalidArgumentError } from "@nats-io/transport-node"
 import * as Deferred from "effect/Deferred"
 import * as Effect from "effect/Effect"
-import type * as Scope from "effect/Scope"
 import { type Encoded, type Outcome, Unavailable } from "../../outbox/Publisher.js"
 import { brokerId, envelopeMark, type Sender, unavailable, unsendable } from "../shared/publisher.js"
-import { reopening } from "../shared/reopening.js"
-import { type Connection, isSubject, link, typeHeader } from "./connection.js"
-import { isUnrouted, store } from "./store.js"
+import type { Open } from "../shared/reopening.js"
+import { type ConnectionOptions, isSubject, isUnrouted, link, store, typeHeader } from "./connection.js"
 
 // The stream's limits on a message's size and on its headers' size. Any other refusal, such as an account at its quota
 // or a sealed stream, would meet every message.
@@ -46,26 +44,19 @@ const sendAll = (js: JetStreamClient, messages: ReadonlyArray<Encoded>): Promise
   return Promise.all(messages.map(sendOne))
 }
 
-export const openSender = (
-  connection: Connection,
-  options: JetStreamOptions | undefined
-): Effect.Effect<Sender, never, Scope.Scope> => {
-  const open = Effect.fnUntraced(function* (lost: () => void) {
-    const nats = yield* link(connection)
+export const openSender = (options: ConnectionOptions): Open<Sender> =>
+  Effect.fnUntraced(function* (lost) {
+    const nats = yield* link(options)
     const closed = yield* Deferred.make<never, string>()
     void nats.closed().then(() => {
-      if (nats !== connection) lost()
+      if (nats !== options.connection) lost()
       Deferred.unsafeDone(closed, Effect.fail("The connection to NATS closed"))
     })
     // The server answers a ping after all that came before it. The client fails one when it reconnects, but not when it closes.
-    const probe = Effect.raceFirst(
-      Effect.tryPromise(() => nats.flush()),
-      closed
-    )
-    return { js: jetstream(nats, options), probe }
+    const flush = Effect.tryPromise(() => nats.flush())
+    const js = jetstream(nats, options.jetstream)
+    return {
+      send: (messages) => Effect.tryPromise(() => sendAll(js, messages)),
+      probe: Effect.raceFirst(flush, closed)
+    }
   })
-  return Effect.map(reopening(open), (current) => ({
-    send: (messages) => Effect.flatMap(current, ({ js }) => Effect.tryPromise(() => sendAll(js, messages))),
-    probe: Effect.flatMap(current, ({ probe }) => probe)
-  }))
-}

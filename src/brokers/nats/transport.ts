@@ -1,19 +1,24 @@
-import { AckPolicy, jetstream, type JetStreamOptions, type JsMsg } from "@nats-io/jetstream"
+import { AckPolicy, jetstream, type JsMsg } from "@nats-io/jetstream"
 import { Match } from "@nats-io/transport-node"
 import * as Duration from "effect/Duration"
 import * as Effect from "effect/Effect"
 import type { Delivery, QueueCall, Transport } from "../consumer/Transport.js"
 import { bestEffort } from "../shared/patience.js"
 import { envelopeMark, idWithin } from "../shared/publisher.js"
-import { type Connection, link, typeHeader } from "./connection.js"
+import { type ConnectionOptions, link, typeHeader } from "./connection.js"
 import { deadLetter } from "./deadLetters.js"
 
-export interface Source {
-  readonly connection: Connection
+/** What to consume. */
+export interface Source extends ConnectionOptions {
+  /** The stream's name. */
   readonly stream: string
+  /** An existing pull consumer of the stream, with explicit acks. */
   readonly consumer: string
+  /**
+   * A subject for dead letters, which a stream of yours must take. Default: `dead-letters.<stream>.<consumer>`, in a
+   * stream `<stream>_DEAD_LETTERS` that is made when first needed.
+   */
   readonly deadLetters?: string | undefined
-  readonly jetstream?: JetStreamOptions | undefined
 }
 
 // Sequences start again when a stream is made anew.
@@ -25,7 +30,7 @@ export const makeTransport = (source: Source): Transport<JsMsg> => ({
   maxWaiting: Infinity,
   idWithin,
   open: Effect.fnUntraced(function* ({ concurrency, deliver, warn }) {
-    const nats = yield* link(source.connection)
+    const nats = yield* link(source)
     const js = jetstream(nats, source.jetstream)
     const consumer = yield* Effect.tryPromise(() => js.consumers.get(source.stream, source.consumer))
     const { config, num_ack_pending } = yield* Effect.tryPromise(() => consumer.info(true))
@@ -78,7 +83,7 @@ export const makeTransport = (source: Source): Transport<JsMsg> => ({
 
     // `fetch` rather than `consume`, whose buffer hides messages while their ack_wait runs out.
     const receive = (max: number): QueueCall =>
-      Effect.async((resume) => {
+      Effect.suspend(() => {
         // The acks leave in one write with the fetch's subscription.
         sendAcks()
         const pull = consumer.fetch({
@@ -88,12 +93,9 @@ export const makeTransport = (source: Source): Transport<JsMsg> => ({
         const pulled = pull.then(async (messages) => {
           for await (const message of messages) deliver(deliveryOf(message))
         })
-        pulled.then(
-          () => resume(Effect.void),
-          (error: unknown) => resume(Effect.fail(error))
-        )
         // An interrupted pull still delivers what has arrived, so that it is handed back.
-        return bestEffort(() => Promise.all([pull.then((messages) => messages.stop()), pulled]))
+        const stop = (): Promise<unknown> => Promise.all([pull.then((messages) => messages.stop()), pulled])
+        return Effect.tryPromise(() => pulled).pipe(Effect.onInterrupt(() => bestEffort(stop)))
       })
 
     const shortestAckWait = Math.min(config.ack_wait ?? 30e9, ...(config.backoff ?? [])) / 1e6

@@ -11,5 +11,6 @@ export const inTime = <A, R>(call: Effect.Effect<A, unknown, R>, millis = patien
   })
 
 /** Gives a step of closing its chance. Whatever it leaves unsettled, the broker delivers again. */
-export const bestEffort = (step: Effect.Effect<unknown, unknown> | (() => Promise<unknown>)): Effect.Effect<void> =>
-  Effect.ignore(inTime(Effect.isEffect(step) ? step : Effect.tryPromise(step)))
+export const bestEffort = (step: Effect.Effect<unknown, unknown> | (() => Promise<unknown>)): Effect.Effect<unknown> =>
+  // Effect passes an interruption on to a fiber's children even while that fiber is uninterruptible, but not to a daemon.
+  inTime(Effect.isEffect(step) ? step : Effect.tryPromise(step)).pipe(Effect.exit, Effect.forkDaemon, Effect.flatten)

@@ -1,17 +1,14 @@
 import * as Cause from "effect/Cause"
 import * as Effect from "effect/Effect"
-import type * as Exit from "effect/Exit"
-import * as Fiber from "effect/Fiber"
-import * as FiberSet from "effect/FiberSet"
 import * as Layer from "effect/Layer"
-import type * as Scope from "effect/Scope"
 import { type Encoded, type Outcome, Publisher, type Service, Unavailable, Unsendable } from "../../outbox/Publisher.js"
 import { textOf } from "./BrokerError.js"
+import { type Open, reopening } from "./reopening.js"
 
 /** Says that a body is an envelope: a BullMQ job's name, an AMQP message's `type`, a NATS header's value. */
 export const envelopeMark = "effect-idempotency/envelope"
 
-/** A broker's part of a Publisher. It connects on first use, so that an application starts while its broker is down. */
+/** A broker's part of a Publisher, for the life of one connection. */
 export interface Sender {
   readonly send: (messages: ReadonlyArray<Encoded>) => Effect.Effect<ReadonlyArray<Outcome>, unknown>
   /** Succeeds once the client holds nothing of the sends that failed or were interrupted, and fails in an outage. */
@@ -39,19 +36,17 @@ export const idWithin = (text: string): string | undefined => {
  * A client buffers whatever a silent broker does not read, and cannot take it back. So after a send that failed or was
  * given up, the next ones wait here, where an interruption frees them, until one probe is answered.
  */
-const publishWith = Effect.fnUntraced(function* ({ probe, send }: Sender) {
-  const fork = yield* FiberSet.makeRuntime()
+const publishWith = Effect.fnUntraced(function* (open: Open<Sender>) {
   let isInDoubt = false
-  let probing: Fiber.RuntimeFiber<Exit.Exit<unknown, unknown>> | undefined
-  const settleDoubt = Effect.exit(Effect.interruptible(Effect.map(probe, () => (isInDoubt = false))))
-  const answering = Effect.suspend(() => {
-    if (!isInDoubt) return Effect.void
-    if (probing?.unsafePoll() !== null) probing = fork(settleDoubt)
-    return Effect.flatten(Effect.flatten(Fiber.await(probing!)))
-  })
+  const sender = yield* reopening(open)
+  const probe = Effect.flatMap(sender, (current) => current.probe)
+  // Like a connection that is being opened, a probe is shared, and outlives those that wait for it.
+  const answered = yield* reopening((done) => Effect.map(probe, () => ((isInDoubt = false), done())))
+  const answering = Effect.suspend(() => (isInDoubt ? answered : Effect.void))
 
   const publish: Service["publish"] = (messages) => {
-    const watched = Effect.onExit(send(messages), (exit) =>
+    const sent = Effect.flatMap(sender, ({ send }) => send(messages))
+    const watched = Effect.onExit(sent, (exit) =>
       Effect.sync(() => {
         isInDoubt ||= exit._tag === "Failure" || exit.value.some((outcome) => outcome instanceof Unavailable)
       })
@@ -61,5 +56,5 @@ const publishWith = Effect.fnUntraced(function* ({ probe, send }: Sender) {
   return { publish }
 })
 
-export const makePublisher = (open: Effect.Effect<Sender, never, Scope.Scope>): Layer.Layer<Publisher> =>
-  Layer.scoped(Publisher, Effect.flatMap(open, publishWith))
+/** It connects on first use, so that an application starts while its broker is down. */
+export const makePublisher = (open: Open<Sender>): Layer.Layer<Publisher> => Layer.scoped(Publisher, publishWith(open))

@@ -3,13 +3,14 @@ import * as Effect from "effect/Effect"
 import * as FiberSet from "effect/FiberSet"
 import type * as Scope from "effect/Scope"
 
+/** Opens a connection, which calls `lost` once it is of no more use. */
+export type Open<A> = (lost: () => void) => Effect.Effect<A, unknown, Scope.Scope>
+
 /**
  * Gives the way to a connection that is opened on first use, and again after it failed to open or called `lost`. Each
  * has a fiber that keeps its Scope open, so a caller that gives up neither cancels nor repeats the opening.
  */
-export const reopening = <A>(
-  open: (lost: () => void) => Effect.Effect<A, unknown, Scope.Scope>
-): Effect.Effect<Effect.Effect<A, unknown>, never, Scope.Scope> =>
+export const reopening = <A>(open: Open<A>): Effect.Effect<Effect.Effect<A, unknown>, never, Scope.Scope> =>
   Effect.map(FiberSet.makeRuntime(), (fork) => {
     let current: Deferred.Deferred<A, unknown> | undefined
 

@@ -190,6 +190,26 @@ describe.concurrent("BullMQ", () => {
       expect(worker.runs).toHaveLength(2)
     }))
 
+  it("forgets the crashes of a job that BullMQ itself fails", ({ expect }) => {
+    const { url } = broker().server
+    return onStage(
+      broker(),
+      async ({ consume }) => {
+        const queue = await fresh()
+        const marks = () => broker().connection.keys(`idempotency:lost:${queue.name}:*`)
+        await queue.add("job", 1)
+        const brisk = { claimTtl: "1 second", worker: { lockDuration: 2000, stalledInterval: 500 } }
+        for (const _ of [1, 2]) await killMidHandler(broker(), queue.name, url, brisk)
+        expect(await marks()).not.toEqual([])
+        const worker = await consume(queue.name, undefined, { worker: { stalledInterval: 500, maxStalledCount: 1 } })
+        await until("it has failed", async () => (await queue.getFailedCount()) === 1)
+        await until("its marks are gone", async () => (await marks()).length === 0, 30_000)
+        expect(worker.runs).toEqual([])
+      },
+      RedisStorage.layer({ url, timeout: "60 seconds" })
+    )
+  })
+
   it("handles a job whose worker was killed twice, which BullMQ's own default would fail", ({ expect }) => {
     const { url } = broker().server
     return onStage(
