@@ -37,9 +37,14 @@ export class SharedReads<A, E> {
   constructor(private readonly share: (answer: A) => A) {}
 
   /** Run it uninterruptibly. `ask` makes its request when it is called. */
-  read(key: string, reader: Reader, ask: () => Effect.Effect<A, E>, leftBy: number = 0): Effect.Effect<A, E> {
+  read<R extends Reader>(
+    key: string,
+    reader: R,
+    ask: (reader: R) => Effect.Effect<A, E>,
+    leftBy = 0
+  ): Effect.Effect<A, E> {
     const other = this.#latest.size === 0 ? undefined : this.#latest.get(key)
-    if (other?.reader?.pending?.isInLine !== true || leftBy >= maxLeft) return this.#lead(key, reader, ask())
+    if (other?.reader?.pending?.isInLine !== true || leftBy >= maxLeft) return this.#lead(key, reader, ask(reader))
     const ended = Effect.async<Exit.Exit<A, E> | undefined>((resume) => {
       // This fiber may have yielded since it looked.
       if (other.reader === undefined) return resume(Exit.succeed(undefined))

@@ -33,7 +33,7 @@ export const makeClaim = (engine: Engine): Effect.Effect<ClaimFunction, never, S
     const tryOnce = (request: ClaimRequest): Claimed => {
       const { key } = request
       const attempt = new Attempt(engine, request)
-      if (key !== undefined) return reads.read(key, attempt, () => ask(attempt))
+      if (key !== undefined) return reads.read(key, attempt, ask)
       if (request.transaction !== undefined) return ask(attempt)
       const keyless = new ActiveLease(leases, request, background.now())
       leases.add(keyless)

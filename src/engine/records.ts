@@ -72,10 +72,9 @@ export const makeRecords = ({ backend, background, batcher, deadlines, leases }:
 
   return {
     inspect: (key) =>
-      Effect.uninterruptibleMask((restore) => {
-        const reader = { restore }
-        return inspections.read(key, reader, () => ask(reader, "inspect", key, () => backend.inspect(key)))
-      }).pipe(Effect.map((record) => Option.map(Option.fromNullable(record), toEntry))),
+      Effect.uninterruptibleMask((restore) =>
+        inspections.read(key, { restore }, (reader) => ask(reader, "inspect", key, () => backend.inspect(key)))
+      ).pipe(Effect.map((record) => Option.map(Option.fromNullable(record), toEntry))),
     list: ({ prefix = "idempotency:", state } = {}) =>
       Stream.paginateEffect(undefined as string | undefined, (cursor) =>
         Effect.uninterruptibleMask((restore) =>
