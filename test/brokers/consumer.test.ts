@@ -1,5 +1,5 @@
 import { it } from "@effect/vitest"
-import { Clock, Duration, Effect, Exit, Fiber, Layer, Logger, Schema, Scope, TestClock } from "effect"
+import { Clock, Duration, Effect, Exit, Fiber, Layer, Logger, Schema, Scope, Stream, TestClock } from "effect"
 import { InFlight, Storage, StorageError, withIdempotency } from "effect-idempotency"
 import * as Consumer from "effect-idempotency/consumer"
 import * as MemoryStorage from "effect-idempotency/memory"
@@ -348,6 +348,22 @@ it.scoped("shows a decorator of Storage every claim, and a redelivery's mark too
     expect(runs).toHaveLength(2)
     const mark = expect.stringMatching(/^idempotency:lost:s:\w+:0$/)
     expect(keys).toEqual(["idempotency:queue:s:memory:m-1", mark, "idempotency:queue:s:memory:m-2"])
+  })
+)
+
+it.scoped("keeps a crash mark that another consumer of the process is using for an equal message", () =>
+  Effect.gen(function* () {
+    const context = yield* Layer.build(MemoryStorage.layer())
+    for (const millis of [2000, 1000]) {
+      const queue = memoryQueue({ change: () => ({ redelivery: { identity: "equal" } }) })
+      yield* queue.send("1", `m-${millis}`)
+      const options = { subscriber: "s", payload: Schema.Number }
+      yield* Effect.provide(Layer.build(Consumer.layer(queue.transport, () => Effect.sleep(millis), options)), context)
+      yield* settle
+    }
+    const marks = Stream.runCount(Storage.list({ prefix: "idempotency:lost:" })).pipe(Effect.provide(context))
+    const counts = yield* Effect.forEach([500, 1000, 1000], (millis) => Effect.zipRight(advance(millis), marks))
+    expect(counts).toEqual([2, 1, 0])
   })
 )
 
