@@ -103,7 +103,8 @@ describe.concurrent("RabbitMQ", () => {
 
         await active.close()
         await broker().send(queue, 20)
-        await standby.ran(1)
+        // The failing ones may run first, and closing then would leave this one in the queue too.
+        await until("the standby has the new one", () => standby.payloads().includes(20))
         await standby.close()
         await until("the failing ones are back", async () => (await broker().pending(queue)) === 10)
         expect(standby.payloads()).toContain(20)
